@@ -1,0 +1,91 @@
+"""Has XLA compile a small CPU loop as one kernel.
+
+XLA's CPU runtime launches a kernel per operation, and on short vectors the launches cost five
+times the arithmetic. XLA can compile a whole loop as one function, and does so by itself under
+a size threshold that we cannot set per call. We ask for it with the attribute that its own pass
+uses. That code generator lacks sorts, scatters, library calls and threads, so we ask only when
+every operation is small and of a kind that it has.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from nasajax._staging import equations
+from nasajax._trees import Tree
+
+# From 4,096 elements XLA hands reductions and products to a library.
+_MAX_ELEMENTS = 4095
+_CONTROL = frozenset("jit closed_call custom_jvp_call custom_vjp_call scan while cond xla_metadata_value".split())
+_LOOKUPS = frozenset("gather dynamic_slice slice squeeze".split())  # May read a large table.
+_PLAIN = frozenset(
+    """abs add add_any and argmax argmin bitcast_convert_type broadcast_in_dim ceil clamp
+    concatenate convert_element_type copy cos div dot_general dynamic_update_slice eq erf erf_inv
+    exp expm1 floor ge gt integer_pow iota is_finite le log log1p logistic lt max min mul ne neg
+    not or pad pow random_bits random_fold_in random_split random_unwrap random_wrap reduce_and
+    reduce_max reduce_min reduce_or reduce_sum rem reshape rev rsqrt select_n shift_left
+    shift_right_logical sign sin split sqrt square stack stop_gradient sub tanh unstack
+    xor""".split()
+)
+
+
+def _fits(equation: Any) -> bool:
+    name = equation.primitive.name
+    if name in _CONTROL or name == "transpose":  # vmap transposes a whole block of draws.
+        return not equation.effects
+    if name not in _PLAIN | _LOOKUPS:
+        return False
+    atoms = equation.outvars + ([] if name in _LOOKUPS else equation.invars)
+    for aval in (atom.aval for atom in atoms):
+        narrow = jnp.issubdtype(aval.dtype, jnp.floating) and aval.dtype.itemsize < 4
+        if narrow or math.prod(aval.shape) > _MAX_ELEMENTS:
+            return False
+    return name != "dot_general" or len({atom.aval.dtype for atom in atoms}) == 1
+
+
+def _kernel(fn: Callable[..., Tree]) -> Callable[..., Tree]:
+    # Marking a result marks the call that made it.
+    return lambda *args: set_xla_metadata(
+        jax.jit(fn)(*args), xla_cpu_small_call="true", inlineable="false"
+    )
+
+
+def scan(step: Callable[..., Tree], fixed: Tree, carry: Tree, rows: Tree) -> tuple[Tree, Tree]:
+    """`lax.scan` of `step(fixed, carry, row)`, which must close over no traced value."""
+    traced_once = jax.jit(step)
+
+    def loop(fused: bool, fixed: Tree, carry: Tree, rows: Tree) -> Tree:
+        # From JAX 0.12 a loop is fused only if its body is, or has few operations.
+        body = _kernel(traced_once) if fused else traced_once
+        return jax.lax.scan(functools.partial(body, fixed), carry, rows)
+
+    if jax.default_backend() != "cpu":
+        return loop(False, fixed, carry, rows)
+    return _fused_if_it_fits(loop)(fixed, carry, rows)
+
+
+def _fused_if_it_fits(loop: Callable[..., Tree]) -> Callable[..., Tree]:
+    @jax.custom_batching.custom_vmap
+    def call(*args: Tree) -> Tree:
+        fused = jax.jit(functools.partial(loop, True))
+        if not all(map(_fits, equations(fused.trace(*args).jaxpr.jaxpr))):
+            return loop(False, *args)
+        # XLA aborts on a kernel with an unused argument, so the kernel returns them all.
+        keep = jax.lax.optimization_barrier
+        return keep(_kernel(lambda *args: keep((fused(*args), args)))(*args))[0]
+
+    @call.def_vmap
+    def batch(_: int, batched: Tree, *args: Tree) -> tuple[Tree, Tree]:
+        # vmap changes both the sizes and the operations, so decide again.
+        axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
+        results = _fused_if_it_fits(
+            lambda fused, *args: jax.vmap(functools.partial(loop, fused), axes)(*args)
+        )(*args)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return call

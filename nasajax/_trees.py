@@ -1,0 +1,139 @@
+"""Arithmetic on pytrees, and the base class that makes our own objects pytrees."""
+
+import copy
+import functools
+import operator
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Tree = Any
+Scalar = Any  # A Python number, or a 0-d array that may be traced.
+
+
+class Node:
+    """A pytree whose attributes are its children, except those named in `static`.
+
+    Rebuilding one skips `__init__`, so constructors are free to validate.
+    """
+
+    static: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        def flatten(node: Node) -> tuple[list[Any], Any]:
+            fields = vars(node)
+            names = tuple(sorted(fields.keys() - set(cls.static)))
+            return [fields[n] for n in names], (names, tuple(fields[n] for n in cls.static))
+
+        def unflatten(layout: Any, children: Any) -> Node:
+            node = object.__new__(cls)
+            vars(node).update(zip(layout[0] + cls.static, (*children, *layout[1]), strict=True))
+            return node
+
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+
+    def replace(self, **changes: Any) -> Self:
+        node = copy.copy(self)
+        vars(node).update(changes)
+        return node
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({fields})"
+
+
+def add(a: Tree, b: Tree) -> Tree:
+    return jax.tree.map(operator.add, a, b)
+
+
+def sub(a: Tree, b: Tree) -> Tree:
+    return jax.tree.map(operator.sub, a, b)
+
+
+def scale(factor: Scalar, a: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: jnp.asarray(factor, leaf.dtype) * leaf, a)
+
+
+def toward(a: Tree, b: Tree, weight: Scalar) -> Tree:
+    """Returns (1 - weight) a + weight b."""
+    return add(a, scale(weight, sub(b, a)))
+
+
+def fold(op: Any, x: jax.Array) -> jax.Array:
+    """Reduces by `jnp.add` or `jnp.maximum`.
+
+    XLA's CPU code reduces a short vector one element at a time, so halve it first.
+    """
+    x = x.ravel()
+    while 5 < x.size <= 512 and x.size % 2 == 0:
+        x = op(*jnp.split(x, 2))
+    return op.reduce(x)
+
+
+def total(a: Tree) -> jax.Array:
+    sums = [fold(jnp.add, leaf) for leaf in jax.tree.leaves(a)]
+    return functools.reduce(operator.add, sums) if sums else jnp.zeros(())
+
+
+def dot(a: Tree, b: Tree) -> jax.Array:
+    # Not a matrix product, which accelerators would take at reduced precision.
+    return total(jax.tree.map(operator.mul, a, b))
+
+
+def square(a: Tree) -> jax.Array:
+    return dot(a, a)
+
+
+def mean(a: Tree) -> Tree:
+    """Averages over the leading axis."""
+    return jax.tree.map(lambda leaf: jnp.mean(leaf, axis=0), a)
+
+
+def select(condition: Scalar, a: Tree, b: Tree) -> Tree:
+    return jax.tree.map(lambda p, q: p if p is q else jnp.where(condition, p, q), a, b)
+
+
+def zeros(like: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
+
+
+def cast(a: Tree, like: Tree) -> Tree:
+    return jax.tree.map(lambda leaf, model: jnp.asarray(leaf, model.dtype), a, like)
+
+
+def wide_dtype(*dtypes: Any) -> Any:
+    """At least float32: an average held in bfloat16 stops moving at small tau."""
+    return jnp.result_type(jnp.float32, *dtypes)
+
+
+def widen(a: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, wide_dtype(leaf)), a)
+
+
+def abstract(a: Tree, wide: bool = False) -> Tree:
+    """Shapes and dtypes, with no values."""
+
+    def one(leaf: Any) -> jax.ShapeDtypeStruct:
+        dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
+        return jax.ShapeDtypeStruct(np.shape(leaf), wide_dtype(dtype) if wide else dtype)
+
+    return jax.tree.map(one, a)
+
+
+def size(a: Tree) -> int:
+    return sum(int(np.prod(np.shape(leaf))) for leaf in jax.tree.leaves(a))
+
+
+def traced(*trees: Tree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def describe(a: Tree) -> str:
+    """Shows a pytree with each array's shape in its place, for error messages."""
+
+    class Shape(str):
+        __repr__ = str.__str__
+
+    return repr(jax.tree.map(lambda leaf: Shape(f"array{np.shape(leaf)}"), a))

@@ -1,0 +1,84 @@
+"""The true objective and gradient at a point, and how far the point is from stationary."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from nasajax import _inputs, _trees
+from nasajax._trees import Scalar, Tree
+from nasajax.chain import Chain, bind
+from nasajax.expectation import value_and_gradient
+from nasajax.sets._base import Set, as_set
+from nasajax.steps import finder
+
+
+class Diagnostics(NamedTuple):
+    """What `diagnose` returns."""
+
+    objective: jax.Array  # F(x).
+    gradient: Tree  # ∇F(x).
+    lyapunov: jax.Array  # V = |project(x - z) - x|² + |z - ∇F(x)|².
+    gradient_mapping: Tree  # beta (x - project(x - ∇F(x) / beta)).
+    gap: jax.Array  # The Frank-Wolfe gap, max of <∇F(x), x - y> over the set; inf if unbounded.
+    exact: jax.Array  # False if any level was sampled, and not summed over its whole table.
+
+
+def diagnose(
+    levels: Any,
+    params: Tree,
+    key: jax.Array | None = None,
+    *,
+    constraint: Any = None,
+    z: Tree = None,
+    beta: Scalar = 1.0,
+    draws: int = 65_536,
+) -> Diagnostics:
+    """Evaluates the nested objective at `params`. It works under `jit`, `vmap` and `sweep`.
+
+    A level that is deterministic, or that sums or averages over the rows of a `minibatch`, is
+    evaluated exactly, a chunk of rows at a time. Any other is averaged over `draws` samples.
+
+    Args:
+      levels, params, constraint: as for `solve`.
+      key: for the levels that are sampled. With none, it is `jax.random.key(0)`.
+      z: a run's estimate of the gradient, `solution.gradient`, for V. By default ∇F(x).
+      beta: for the gradient mapping.
+      draws: the samples of each level that is not exact.
+    """
+    params = _inputs.parameters(params)
+    key = jax.random.key(0) if key is None else _inputs.random_key(key)
+    if z is not None:
+        z = _inputs.arrays(z, "z", floating=True)
+        if _trees.describe(z) != _trees.describe(params):
+            raise ValueError(f"z is {_trees.describe(z)}, and must be shaped like params.")
+    beta, draws = _inputs.positive(beta, "beta"), _inputs.count(draws, "draws")
+    return _diagnose(bind(levels, params), as_set(constraint, params), params, key, z, beta, draws)
+
+
+@functools.partial(jax.jit, static_argnums=6)
+def _diagnose(
+    chain: Chain, region: Set, params: Tree, key: jax.Array, z: Tree, beta: Scalar, draws: int
+) -> Diagnostics:
+    x = _trees.widen(params)
+    objective, gradient, exact = value_and_gradient(chain, x, key, draws)
+    z = gradient if z is None else _trees.cast(z, x)
+    lyapunov = _trees.square(descent(region, x, z)) + _trees.square(_trees.sub(z, gradient))
+    mapping = _trees.scale(beta, descent(region, x, _trees.scale(1 / beta, gradient)))
+    return Diagnostics(objective, gradient, lyapunov, mapping, gap(region, x, gradient), exact)
+
+
+def descent(region: Set, x: Tree, step: Tree) -> Tree:
+    """x - project(x - step)."""
+    target = _trees.sub(x, step)
+    nearest, _ = finder(region).settle(target, x)
+    # Written so that a step too small to change x is still reported, where the set is not in play.
+    return _trees.add(step, _trees.sub(target, nearest))
+
+
+def gap(region: Set, x: Tree, gradient: Tree) -> jax.Array:
+    if not region.bounded:
+        return jnp.array(jnp.inf, _trees.square(x).dtype)
+    vertex, _ = region.vertex(gradient, region.vertex_hint(x), 0.0)
+    return _trees.dot(gradient, _trees.sub(x, vertex))

@@ -1,0 +1,107 @@
+"""The methods that users name, each an estimator with its settings."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from nasajax import _inputs, _trees
+from nasajax._staging import Staged, stage
+from nasajax._trees import Node, Scalar
+from nasajax.estimators import MovingAverage
+
+Setting = Scalar | Callable[[jax.Array], Scalar] | None
+
+_RULES: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "tau": (lambda tau: (tau > 0) & (tau <= 1), "in (0, 1]"),
+    "beta": (lambda beta: beta > 0, "positive"),
+}
+
+
+class Method(Node):
+    """An estimator and its settings. A setting of None is chosen from the problem."""
+
+    static = ("batch", "theory")
+
+    def __init__(
+        self, estimator: MovingAverage, tau: Setting, beta: Setting, batch: int | None, theory: bool
+    ) -> None:
+        self.estimator, self.batch, self.theory = estimator, batch, theory
+        self.tau, self.beta = _setting(tau, "tau"), _setting(beta, "beta")
+
+    def batch_for(self, steps: Scalar | None) -> int:
+        if self.batch is None and self.theory:
+            return math.ceil(math.sqrt(_inputs.count(_horizon(steps), "steps, with theory=True,", 0))) or 1
+        return self.batch or 1
+
+    def settings(self, depth: int, steps: Scalar | None, markov: bool) -> tuple[Any, Any]:
+        """Returns tau and beta, each a number, a staged schedule or None."""
+        tau, beta = self.tau, self.beta
+        if self.theory and beta is None:
+            beta = _setting(math.sqrt(depth), "beta")
+        if self.theory and tau is None:
+            n = _horizon(steps) * 1.0 + (steps == 0)
+            tau = (lambda k: (n + k) ** -0.6) if markov else _setting(n**-0.5, "tau")
+        return _staged(tau, "tau"), _staged(beta, "beta")
+
+
+def _horizon(steps: Scalar | None) -> Scalar:
+    if steps is None:
+        raise ValueError("theory=True needs the number of steps, which only solve knows. Set tau.")
+    return steps
+
+
+def _setting(value: Setting, name: str) -> Any:
+    if callable(value):
+        return jax.tree_util.Partial(value)
+    return None if value is None else _inputs.number(value, name, *_RULES[name])
+
+
+def _staged(value: Any, name: str) -> Staged | Scalar | None:
+    if not callable(value):
+        return value
+
+    def schedule(k: jax.Array) -> jax.Array:
+        result = jax.numpy.asarray(value(k), _inputs.default_float())
+        if result.ndim:
+            raise ValueError(f"The schedule for {name} returns {_trees.describe(result)}, not a number.")
+        # Schedules often begin or end at tau = 0, which merely pauses the run.
+        valid = _RULES[name][0](result) | ((name == "tau") & (result == 0))
+        return _inputs.require(valid, result, lambda: f"{name} must be {_RULES[name][1]}.")
+
+    return stage(schedule, jax.ShapeDtypeStruct((), np.int32))
+
+
+def linasa(tau: Setting = None, beta: Setting = None, *, theory: bool = False) -> Method:
+    """Linearized NASA, the default method. It needs one sample of each level per step.
+
+        u    = project(x - z / beta)
+        x⁺   = x + tau (u - x)
+        z⁺   = (1 - tau) z + tau (J_1 … J_T)ᵀ
+        w_i⁺ = (1 - tau) w_i + tau G_i + J_i (w_{i+1}⁺ - w_{i+1})
+
+    Balasubramanian, Ghadimi and Nguyen, arXiv 2008.10526.
+
+    Args:
+      tau: the averaging weight, in (0, 1]. A number, an Optax schedule, or None to have it chosen.
+      beta: the proximal weight, likewise. With no constraint, the step size is tau / beta.
+      theory: choose the theorem's settings for what is None: tau = steps^-1/2 and beta = √T, or
+        with Markov data tau_k = (steps + k)^-3/5.
+    """
+    return Method(MovingAverage(linearized=True), tau, beta, 1, theory)
+
+
+def nasa(
+    tau: Setting = None, beta: Setting = None, batch: int | None = None, *, theory: bool = False
+) -> Method:
+    """Multi-level NASA: `linasa` without the last term, and with G and J averaged over a batch.
+
+    Args:
+      tau, beta: as for `linasa`.
+      batch: the draws of each level per step. It is 1 unless `theory` makes it ⌈√steps⌉.
+      theory: as for `linasa`.
+    """
+    batch = None if batch is None else _inputs.count(batch, "batch")
+    return Method(MovingAverage(linearized=False), tau, beta, batch, theory)

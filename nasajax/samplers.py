@@ -1,0 +1,209 @@
+"""Where a level's samples come from.
+
+A sampler works in two stages. `draw` shapes random words and depends on nothing else, so the loop
+runs it for a block of steps at once. `take` turns one draw into a sample.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nasajax import _inputs
+from nasajax._staging import Staged, stage
+from nasajax._trees import Node, Scalar, Tree, abstract, cast, describe
+
+_USER_KEYS = "threefry2x32"  # The one generator that every `jax.random` function accepts.
+_KEY_DATA = jax.ShapeDtypeStruct((2,), np.uint32)
+
+
+def random_words(key: jax.Array, number: Scalar, count: int) -> jax.Array:
+    """The random 32-bit words of the step with this number. They depend on no other step.
+
+    They come from Philox, which on CPUs runs and compiles several times as fast as Threefry.
+    """
+    data = jax.random.key_data(key)
+    stream = jax.random.wrap_key_data(jnp.resize(data, 2), impl="philox4x32")
+    stream = functools.reduce(jax.random.fold_in, [*data[2:], number], stream)
+    # Without the barriers XLA copies the generator into each user of its words.
+    words = jax.random.bits(jax.lax.optimization_barrier(stream), (count,), jnp.uint32)
+    return jax.lax.optimization_barrier(words)
+
+
+def _user_key(words: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl=_USER_KEYS)
+
+
+class Sampler(Node):
+    """The sampler of a level that names none: its sample is a key."""
+
+    size = 1  # What one draw adds to the count of samples.
+
+    @property
+    def words(self) -> int:
+        """The random words that one draw uses."""
+        return 2 * self.size
+
+    def bind(self, params: Tree) -> "Sampler":
+        """Stages any code of the user's."""
+        return self
+
+    def example(self) -> Tree:
+        """The shapes of one sample."""
+        return jax.ShapeDtypeStruct((), jax.random.key_dtype(_USER_KEYS))
+
+    def start(self) -> Tree:
+        return None
+
+    def draw(self, words: jax.Array) -> Tree:
+        return words
+
+    def take(self, drawn: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
+        return state, _user_key(drawn)
+
+
+class Unused(Sampler):
+    """Stands in where a level never reads its key, and so is deterministic."""
+
+    size = 0
+
+    def draw(self, words: jax.Array) -> Tree:
+        return None
+
+    def take(self, drawn: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
+        return state, _user_key(jnp.zeros(2, jnp.uint32))
+
+
+class Minibatch(Sampler):
+    static = ("size",)
+
+    def __init__(self, data: Tree, size: int) -> None:
+        self.data, self.size = data, size
+
+    @property
+    def rows(self) -> int:
+        return len(jax.tree.leaves(self.data)[0])
+
+    def example(self) -> Tree:
+        return jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct((self.size, *a.shape[1:]), a.dtype), self.data
+        )
+
+    @property
+    def words(self) -> int:
+        # One word favours some rows by rows / 2**32, so long tables take a second.
+        return self.size * (1 + (self.rows > 2**16))
+
+    def draw(self, words: jax.Array) -> jax.Array:
+        """floor(rows * u), for u uniform on [0, 1)."""
+        rows, high, low = np.uint32(self.rows), words[: self.size], words[self.size :]
+        index = jax.lax.mulhi(high, rows)
+        if low.size:
+            index += high * rows + jax.lax.mulhi(low, rows) < high * rows
+        return index
+
+    def take(self, drawn: jax.Array, state: Tree, params: Tree) -> tuple[Tree, Tree]:
+        return state, jax.tree.map(lambda a: a.at[drawn].get(mode="promise_in_bounds"), self.data)
+
+
+class Simulator(Sampler):
+    """A function `key -> sample`."""
+
+    def __init__(self, simulate: Callable[[jax.Array], Tree]) -> None:
+        self.simulate = jax.tree_util.Partial(simulate)
+
+    def bind(self, params: Tree) -> Sampler:
+        return self.replace(simulate=stage(lambda k: self.simulate(_user_key(k)), _KEY_DATA))
+
+    def example(self) -> Tree:
+        assert isinstance(self.simulate, Staged)
+        return self.simulate.result
+
+    def draw(self, words: jax.Array) -> Tree:
+        return self.simulate(words)
+
+    def take(self, drawn: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
+        return state, drawn
+
+
+class Markov(Sampler):
+    def __init__(self, step: Callable[..., tuple[Tree, Tree]], state: Tree) -> None:
+        self.step, self.state = jax.tree_util.Partial(step), state
+
+    def bind(self, params: Tree) -> Sampler:
+        def step(state: Tree, params: Tree, words: jax.Array) -> tuple[Tree, Tree]:
+            result = self.step(state, params, _user_key(words))
+            if not isinstance(result, tuple) or len(result) != 2:
+                raise ValueError("markov's step must return the pair (state, sample)")
+            if describe(result[0]) != describe(state):
+                raise ValueError(
+                    f"markov's step turns the state {describe(state)} into {describe(result[0])}; "
+                    "it must keep its shapes"
+                )
+            return result
+
+        # A start of 0 for a chain of floats must not round every later state.
+        later = stage(step, abstract(self.state), params, _KEY_DATA).result[0]
+        start = jax.tree.map(lambda a, b: a.astype(jnp.result_type(a, b.dtype)), self.state, later)
+        return self.replace(step=stage(step, abstract(start), params, _KEY_DATA), state=start)
+
+    def example(self) -> Tree:
+        assert isinstance(self.step, Staged)
+        return self.step.result[1]
+
+    def start(self) -> Tree:
+        return self.state
+
+    def take(self, drawn: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
+        moved, sample = self.step(state, params, drawn)
+        return cast(moved, state), sample
+
+
+def minibatch(data: Tree, size: int) -> Minibatch:
+    """Draws `size` rows of `data`, uniformly and with replacement.
+
+    Levels that share the sampler still draw independently.
+
+    Args:
+      data: an array, DataFrame or nested list, or a tuple or dict of them. The first axis of each
+        runs over the same rows.
+      size: the rows in one sample. The sample has the structure of `data`.
+    """
+    size = _inputs.count(size, "minibatch size")
+    data = _inputs.arrays(data, "data")
+    leaves = jax.tree.leaves(data)
+    if any(leaf.ndim == 0 for leaf in leaves):
+        raise ValueError(f"data holds a scalar: {describe(data)}. Each array needs an axis of rows.")
+    if not leaves or any(leaf.size == 0 for leaf in leaves):
+        raise ValueError(f"data is empty: {describe(data)}. Pass at least one row.")
+    if len({len(leaf) for leaf in leaves}) > 1:
+        raise ValueError(f"data is ragged: {describe(data)}. Give each array the same row count.")
+    _inputs.count(len(leaves[0]), "the number of rows")
+    # A copy, so that changing the user's array later cannot slip past the checks.
+    return Minibatch(jax.tree.map(_own, data), size)
+
+
+def _own(values: Any) -> jax.Array:
+    if isinstance(values, jax.Array):
+        return values
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(values, may_alias=False)
+
+
+def markov(step: Callable[[Tree, Tree, jax.Array], tuple[Tree, Tree]], state: Tree) -> Markov:
+    """Samples along a Markov chain whose kernel may depend on the current decision.
+
+    The chain moves once per draw and is not differentiated, so the solver finds a stable point:
+    a decision that is stationary for the data that it causes. Each level that uses the sampler
+    runs its own copy of the chain.
+
+    Args:
+      step: `step(state, params, key) -> (state, sample)`.
+      state: where the chain starts.
+    """
+    if not callable(step):
+        raise TypeError("markov's step must be a function (state, params, key) -> (state, sample).")
+    return Markov(step, _inputs.arrays(state, "markov's state"))

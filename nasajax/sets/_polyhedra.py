@@ -1,0 +1,168 @@
+"""Sets with flat sides."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nasajax import _inputs, _trees
+from nasajax._trees import Scalar, Tree
+from nasajax.sets._base import Set, VectorSet, flatten, norm, setting, spread
+from nasajax.sets._thresholds import onto_budget, onto_simplex
+
+
+def _bounds(lower: Tree, upper: Tree) -> tuple[Tree, Tree]:
+    return (
+        setting(-np.inf if lower is None else lower, "lower", infinite=True),
+        setting(np.inf if upper is None else upper, "upper", infinite=True),
+    )
+
+
+def _ordered(lower: Any, upper: Any, value: Tree, name: str) -> Tree:
+    good = (lower <= upper) & (lower < np.inf) & (upper > -np.inf)
+
+    def message() -> str:
+        i = np.argmin(good)
+        return f"{name} is empty: at entry {i}, lower is {lower[i]:g} and upper {upper[i]:g}."
+
+    return _inputs.require(good.all(), value, message)
+
+
+def _finite(bounds: Any) -> bool:
+    # Traced bounds are taken on trust; an infinite one then fails the run as non-finite.
+    return _trees.traced(bounds) or bool(np.isfinite(bounds).all())
+
+
+class Box(Set):
+    """lower ≤ x ≤ upper.
+
+    A bound is a number, an array that broadcasts, a pytree of those, or None for no bound.
+    """
+
+    static = ("bounded",)
+
+    def __init__(self, lower: Tree = None, upper: Tree = None) -> None:
+        self.lower, self.upper = _bounds(lower, upper)
+        self.bounded = True
+        if all(map(jax.tree_util.all_leaves, ([self.lower], [self.upper]))):
+            self.bind(np.empty(max(self.lower.shape, self.upper.shape, key=len), bool))
+
+    def bind(self, x: Tree) -> Self:
+        lower, upper = (flatten(spread(getattr(self, n), x, n)) for n in ("lower", "upper"))
+        bounded = _finite(lower) and _finite(upper)
+        return self.replace(lower=_ordered(lower, upper, self.lower, "Box"), bounded=bounded)
+
+    def _sides(self, x: Tree) -> tuple[Tree, Tree]:
+        lower, upper = (_trees.cast(spread(b, x, "a bound"), x) for b in (self.lower, self.upper))
+        return lower, upper
+
+    def nearest(self, x: Tree, hint: Tree) -> tuple[Tree, Tree]:
+        return jax.tree.map(jnp.clip, x, *self._sides(x)), hint
+
+    def vertex(self, direction: Tree, hint: Tree, slack: Scalar) -> tuple[Tree, Tree]:
+        sides = self._sides(direction)
+        return jax.tree.map(lambda d, a, b: jnp.where(d < 0, b, a), direction, *sides), hint
+
+
+class Simplex(VectorSet):
+    """x ≥ 0 and sum(x) = total, over all the entries of a pytree."""
+
+    def __init__(self, total: Scalar = 1.0) -> None:
+        self.total = _inputs.non_negative(total, "The simplex's total")
+
+    def nearest_hint(self, x: Tree) -> Tree:
+        return jnp.array(-jnp.inf, jnp.result_type(*jax.tree.leaves(x)))
+
+    def nearest_vector(self, x: jax.Array, hint: Tree) -> tuple[jax.Array, Tree]:
+        return onto_simplex(x, self.total, hint)
+
+    def vertex_vector(self, direction: jax.Array) -> jax.Array:
+        return self.total * (jnp.arange(direction.size) == jnp.argmin(direction))
+
+
+class Budget(VectorSet):
+    """lower ≤ x ≤ upper and sum(x) = total: capped or long-short weights. Bounds are as in `Box`."""
+
+    static = ("bounded",)
+
+    def __init__(self, lower: Tree = 0.0, upper: Tree = None, total: Scalar = 1.0) -> None:
+        self.lower, self.upper = _bounds(lower, upper)
+        self.total = _inputs.number(total, "total", lambda _: True, "a number")
+        self.bounded = True
+
+    def bind(self, x: Tree) -> Self:
+        lower, upper = (flatten(spread(getattr(self, n), x, n)) for n in ("lower", "upper"))
+        total = _ordered(lower, upper, self.total, "Budget")
+        least, most = lower.sum(), upper.sum()
+        # Twenty caps of 0.05 must hold a total of 1, however they round.
+        rounding = 16 * np.finfo(np.float32 if lower.dtype.itemsize < 8 else float).eps
+        total = _inputs.require(
+            (least - rounding * abs(least) <= total) & (total <= most + rounding * abs(most)),
+            total,
+            lambda: (
+                f"Budget is empty: within their bounds the {lower.size} entries sum to between "
+                f"{least:.6g} and {most:.6g}, never to {total:.6g}. Widen the bounds."
+            ),
+        )
+        bounded = _finite(lower) or _finite(upper)
+        return self.replace(lower=lower, upper=upper, total=total, bounded=bounded)
+
+    def nearest_vector(self, x: jax.Array, hint: Tree) -> tuple[jax.Array, Tree]:
+        return onto_budget(x, self.lower, self.upper, self.total), hint
+
+    def vertex_vector(self, direction: jax.Array) -> jax.Array:
+        # The sum turns one side's finite bounds into the other's.
+        lower = jnp.fmax(self.lower, self.total - (self.upper.sum() - self.upper))
+        upper = jnp.fmin(self.upper, self.total - (lower.sum() - lower))
+        return fill(direction, lower, upper, self.total)
+
+
+def fill(cost: jax.Array, lower: jax.Array, upper: jax.Array, total: Scalar) -> jax.Array:
+    """Raises entries from `lower` to `upper`, cheapest first, until they sum to `total`."""
+    order = jnp.argsort(cost)
+    room = (upper - lower)[order]
+    spent = jnp.clip(total - lower.sum() - (jnp.cumsum(room) - room), 0, room)
+    return jnp.minimum(lower.at[order].add(spent), upper)
+
+
+class HalfSpace(VectorSet):
+    """<normal, x> ≤ offset."""
+
+    bounded = False
+
+    def __init__(self, normal: Tree, offset: Scalar) -> None:
+        self.normal = setting(normal, "normal")
+        self.offset = _inputs.require(
+            (flatten(self.normal) != 0).any(),
+            _inputs.number(offset, "offset", lambda _: True, "a number"),
+            lambda: "HalfSpace is empty, or is everything, when its normal is zero. Change it.",
+        )
+
+    def bind(self, x: Tree) -> Self:
+        return self.replace(normal=flatten(spread(self.normal, x, "normal")))
+
+    def nearest_vector(self, x: jax.Array, hint: Tree) -> tuple[jax.Array, Tree]:
+        length = norm(self.normal)
+        normal = self.normal / length
+        for _ in range(2):  # The second pass removes the rounding of a far point's first.
+            x = x - jnp.maximum(jnp.sum(normal * x) - self.offset / length, 0) * normal
+        return x, hint
+
+
+class KSparse(VectorSet):
+    """The hull of points with at most k entries of ±radius: |x|∞ ≤ radius and |x|₁ ≤ k radius."""
+
+    static = ("k",)
+
+    def __init__(self, k: int, radius: Scalar = 1.0) -> None:
+        self.k, self.radius = _inputs.count(k, "k"), _inputs.non_negative(radius, "radius")
+
+    def nearest_vector(self, x: jax.Array, hint: Tree) -> tuple[jax.Array, Tree]:
+        boxed, total = jnp.clip(x, -self.radius, self.radius), self.k * self.radius
+        shrunk = jnp.sign(x) * onto_budget(jnp.abs(x), 0, self.radius, total)
+        return jnp.where(jnp.abs(boxed).sum() <= total, boxed, shrunk), hint
+
+    def vertex_vector(self, direction: jax.Array) -> jax.Array:
+        _, largest = jax.lax.top_k(jnp.abs(direction), min(self.k, direction.size))
+        return self.radius * jnp.zeros_like(direction).at[largest].set(-jnp.sign(direction[largest]))

@@ -1,0 +1,141 @@
+"""The estimator and the whole method as Optax transformations."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from nasajax import _inputs, _trees, tuning
+from nasajax._trees import Tree
+from nasajax.chain import as_levels
+from nasajax.estimators import Estimate
+from nasajax.iteration import PATIENCE, Iterate, Iteration, commit, finite
+from nasajax.methods import Method, Setting, linasa
+
+
+def estimate_gradient(
+    levels: Any, tau: Setting = 0.1, *, example: Sequence[Tree] | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Adds LiNASA's estimate z of the nested gradient to the incoming gradients.
+
+    Put it first in a chain, ahead of clipping, Adam and wrappers such as `MultiSteps`:
+
+        tx = optax.chain(nj.estimate_gradient(levels, tau=0.1), optax.adamw(1e-3))
+        updates, state = tx.update(other_gradients_or_zeros, state, params, key=key)
+
+    `update` takes `key=`, or `samples=` with one entry for each level, or both: levels whose entry
+    is None then draw from their samplers. The entries must be independent of each other.
+    `optax.tree.get(state, "objective")` is the running estimate of F.
+
+    Args:
+      levels: as for `solve`.
+      tau: the averaging weight, in (0, 1]: a number or a schedule.
+      example: samples shaped like those that `update` will get, for levels that have no sampler.
+        Without it, their state takes its shape at the first update rather than at `init`.
+    """
+    return _transformation(levels, linasa(tau, 1.0), None, example, whole=False)
+
+
+def as_optax(
+    levels: Any,
+    method: Method | None = None,
+    *,
+    constraint: Any = None,
+    example: Sequence[Tree] | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """The whole of a method, step and constraint included, as an optimizer.
+
+    `optax.apply_updates` of its updates gives x⁺. Incoming gradients, such as a penalty's, are
+    added to z before the step. The arguments are as for `solve` and `estimate_gradient`.
+    """
+    method = linasa() if method is None else method
+    return _transformation(levels, method, constraint, example, whole=True)
+
+
+def _transformation(
+    levels: Any, method: Method, constraint: Any, example: Any, whole: bool
+) -> optax.GradientTransformationExtraArgs:
+    levels = as_levels(levels)
+
+    def bound(params: Tree, samples: Any) -> Iteration:
+        warm_up = tuning.WARM_UP if whole and method.beta is None else 1
+        return Iteration(levels, params, method, warm_up=warm_up, constraint=constraint, samples=samples)
+
+    def init(params: Tree) -> Iterate:
+        zero = jnp.int32(0)
+        # Its fields are prefixes of a real state's, which is what `optax.tree.map_params` needs.
+        unshaped = Iterate(zero, zero, zero, params, Estimate((), 0.0, params), (), (), None)
+        if not jax.tree.leaves(params):
+            return unshaped._replace(estimate=Estimate(0.0, 0.0, params), chains=0, inner=0, scale=0)
+        params = _inputs.parameters(params)
+        try:
+            iteration = bound(params, _given(example, levels))
+        except ValueError:
+            if example is not None or not any(one.keyed for one in levels):
+                raise
+            # A level with no sampler may be waiting for `samples=`. If not, `update` raises again.
+            return unshaped._replace(chains=None)
+        return _start(iteration, params)
+
+    def update(
+        updates: Tree, state: Iterate, params: Tree = None, *, key: Any = None, samples: Any = None, **_: Any
+    ) -> tuple[Tree, Iterate]:
+        if params is None:
+            raise ValueError("nasajax needs the parameters: call update(updates, state, params, ...).")
+        given = _given(samples, levels)
+        iteration = bound(params, given)
+        if key is None and iteration.chain.samples:
+            waiting = [i for i, link in enumerate(iteration.chain.links) if link.sampler.size]
+            raise ValueError(f"update needs key=, or an entry in samples= for each of levels {waiting}.")
+        if state.chains is None:
+            state = _start(iteration, params)
+        key = jax.random.key(0) if key is None else _inputs.random_key(key)
+        return _update(iteration, updates, state, params, key, given, whole)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _given(samples: Any, levels: Sequence[Any]) -> tuple[Tree, ...] | None:
+    if samples is None:
+        return None
+    if not isinstance(samples, list | tuple) or len(samples) != len(levels):
+        raise ValueError(
+            f"samples must be a list with one entry for each of the {len(levels)} levels, None "
+            "where a level draws its own or needs none. Levels must not share rows."
+        )
+    drawn = [sample for sample in samples if sample is not None]
+    if len({tuple(map(id, jax.tree.leaves(sample))) for sample in drawn}) < len(drawn):
+        raise ValueError(
+            "Two levels were given the same batch, which biases the gradient. Give each its own, "
+            "such as one half each of a shuffled batch."
+        )
+    return tuple(_inputs.arrays(one, f"samples[{i}]", finite=False) for i, one in enumerate(samples))
+
+
+_start = jax.jit(Iteration.start)
+
+
+@functools.partial(jax.jit, static_argnums=6)
+def _update(
+    iteration: Iteration, updates: Tree, old: Iterate, params: Tree, key: Any, given: Any, whole: bool
+) -> tuple[Tree, Iterate]:
+    # The state holds the previous parameters, since Adam or clipping may have changed our update.
+    x, fresh = _trees.widen(params), old.iteration == old.skipped
+    if whole:
+        x = jax.lax.cond(fresh, lambda: iteration.step.start(x)[0], lambda: x)
+    old = old._replace(params=_trees.select(fresh, x, old.params))
+    new, _ = iteration.observe(old, x, iteration.inputs(key, old.iteration), given)
+    state = commit(old, new, finite(new))
+
+    z = state.estimate.gradient
+    result = z if updates is None else _trees.add(z, _trees.cast(updates, z))
+    if whole:
+        here = state._replace(params=x, estimate=state.estimate._replace(gradient=result))
+        moved, inner = iteration.move(here, iteration.inputs(key, state.iteration))
+        result, state = _trees.sub(moved, _trees.widen(params)), state._replace(inner=inner)
+    # Nothing can raise here, and skipping for ever would look like convergence.
+    result = _trees.scale(jnp.where(state.streak < PATIENCE, 1, jnp.nan), result)
+    return _trees.cast(result, params), state
