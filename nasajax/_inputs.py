@@ -52,19 +52,27 @@ def _numeric(source: Any, name: str) -> np.ndarray:
 
 
 def array(
-    source: Any, name: str, *, floating: bool = False, infinite: bool = False, finite: bool = True
+    source: Any,
+    name: str,
+    *,
+    floating: bool = False,
+    infinite: bool = False,
+    finite: bool = True,
+    narrow: bool = True,
 ) -> Any:
     """Returns a checked array in one of JAX's dtypes. Traced values pass unchecked.
 
-    `infinite` allows ±inf, and `finite=False` allows NaN too.
+    `infinite` allows ±inf, and `finite=False` allows NaN too. `narrow=False` keeps float64 as it
+    is, for a setting that may be made before x64 is switched on.
     """
     if traced(source) or (isinstance(source, jax.Array) and not finite):
         values = jnp.asarray(source)
-        inexact = not floating or jnp.issubdtype(values.dtype, jnp.floating)
-        return values if inexact else values.astype(float)
+        kept = not floating or jnp.issubdtype(values.dtype, jnp.floating)
+        return values if kept else values.astype(float)
     given = _numeric(source, name)
     inexact = jnp.issubdtype(given.dtype, jnp.floating)
-    dtype = jax.dtypes.canonicalize_dtype(float if floating and not inexact else given.dtype)
+    dtype = np.dtype(float) if floating and not inexact else given.dtype
+    dtype = jax.dtypes.canonicalize_dtype(dtype) if narrow else dtype
     with np.errstate(over="ignore"):
         values = given.astype(dtype, copy=False)
     if inexact or floating:
@@ -111,15 +119,11 @@ def require(condition: Any, value: Tree, message: Callable[[], str]) -> Tree:
 
 def number(value: Any, name: str, valid: Callable[[Any], Any], rule: str) -> Scalar:
     """Returns a 0-d float array, so that 1, 1.0 and np.float64(1) share one compilation."""
-    checked = array(value, name, floating=True)
+    checked = array(value, name, floating=True, narrow=False)
     if checked.ndim:
         raise ValueError(f"{name} must be one number. To try several, use nasajax.sweep.")
-    checked = (jnp if traced(checked) else np).asarray(checked, default_float())
+    checked = (jnp if traced(checked) else np).asarray(checked, float)
     return require(valid(checked), checked, lambda: f"{name} must be {rule}, but is {value}.")
-
-
-def default_float() -> Any:
-    return jax.dtypes.canonicalize_dtype(float)
 
 
 def positive(value: Any, name: str) -> Scalar:

@@ -19,7 +19,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from nasajax._staging import equations
 from nasajax._trees import Tree
 
-# From 4,096 elements XLA hands reductions and products to a library.
+# From 4,096 elements XLA hands reductions to a library.
 _MAX_ELEMENTS = 4095
 _CONTROL = frozenset("jit closed_call custom_jvp_call custom_vjp_call scan while cond xla_metadata_value".split())
 _LOOKUPS = frozenset("gather dynamic_slice slice squeeze".split())  # May read a large table.
@@ -45,7 +45,17 @@ def _fits(equation: Any) -> bool:
         narrow = jnp.issubdtype(aval.dtype, jnp.floating) and aval.dtype.itemsize < 4
         if narrow or math.prod(aval.shape) > _MAX_ELEMENTS:
             return False
-    return name != "dot_general" or len({atom.aval.dtype for atom in atoms}) == 1
+    return name != "dot_general" or _by_vector(equation)
+
+
+def _by_vector(product: Any) -> bool:
+    """Whether a product has one dtype, and a vector on one side. Others go to a library."""
+    summed, batch = product.params["dimension_numbers"]
+    free = (
+        math.prod(n for axis, n in enumerate(side.aval.shape) if axis not in (*a, *b))
+        for side, a, b in zip(product.invars, summed, batch, strict=True)
+    )
+    return min(free) == 1 and len({a.aval.dtype for a in product.invars + product.outvars}) == 1
 
 
 def _kernel(fn: Callable[..., Tree]) -> Callable[..., Tree]:

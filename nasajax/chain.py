@@ -44,6 +44,9 @@ class Link(Node):
     def take(self, drawn: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
         if self.batch == 1:
             return self.sampler.take(drawn, state, params)
+        return self.take_many(drawn, state, params)
+
+    def take_many(self, drawn: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
         if state is None:
             return jax.vmap(lambda one: self.sampler.take(one, None, params))(drawn)
         return jax.lax.scan(lambda s, one: self.sampler.take(one, s, params), state, drawn)
@@ -81,6 +84,19 @@ class Chain(Node):
     @property
     def markov(self) -> bool:
         return any(isinstance(link.sampler, Markov) for link in self.links)
+
+    @property
+    def rows(self) -> list[int]:
+        """The length of each level's table, for those that have one."""
+        return [link.sampler.rows for link in self.links if isinstance(link.sampler, Minibatch)]
+
+    @property
+    def finite(self) -> bool:
+        """Whether every level is deterministic or draws from a table."""
+        return all(isinstance(link.sampler, Minibatch | Unused) for link in self.links)
+
+    def unbatched(self) -> "Chain":
+        return self.replace(links=tuple(link.replace(batch=1) for link in self.links))
 
     def start(self) -> tuple[Tree, ...]:
         return tuple(link.sampler.start() for link in self.links)
@@ -147,10 +163,10 @@ def bind(levels: Any, params: Tree, batch: int = 1, samples: Sequence[Tree] | No
             f"levels[{len(levels) - 1}], the last, must return a scalar, but returns {describe(y)}. "
             "Reduce it with jnp.mean or jnp.sum, or check that the innermost level comes first."
         )
-    groups: dict[int, list[int]] = {}
-    for i, one in enumerate(levels):
-        if isinstance(one.sampler, Minibatch) and links[i].sampler is one.sampler:
-            groups.setdefault(id(one.sampler), []).append(i)
+    groups: dict[Any, list[int]] = {}
+    for i, (one, link) in enumerate(zip(levels, links, strict=True)):
+        if one.sampler.source is not None and link.sampler.size:
+            groups.setdefault((id(one.sampler.source), describe(link.sampler.example())), []).append(i)
     return Chain(links, tuple(tuple(group) for group in groups.values() if len(group) > 1))
 
 

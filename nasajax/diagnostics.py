@@ -4,14 +4,12 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from nasajax import _inputs, _trees
+from nasajax import _inputs, _trees, expectation
 from nasajax._trees import Scalar, Tree
 from nasajax.chain import Chain, bind
-from nasajax.expectation import value_and_gradient
 from nasajax.sets._base import Set, as_set
-from nasajax.steps import finder
+from nasajax.stationarity import descent, gap, lyapunov
 
 
 class Diagnostics(NamedTuple):
@@ -62,23 +60,7 @@ def _diagnose(
     chain: Chain, region: Set, params: Tree, key: jax.Array, z: Tree, beta: Scalar, draws: int
 ) -> Diagnostics:
     x = _trees.widen(params)
-    objective, gradient, exact = value_and_gradient(chain, x, key, draws)
-    z = gradient if z is None else _trees.cast(z, x)
-    lyapunov = _trees.square(descent(region, x, z)) + _trees.square(_trees.sub(z, gradient))
+    objective, gradient, exact = expectation.best(chain, x, key, draws)
+    v = lyapunov(region, x, gradient if z is None else _trees.cast(z, x), gradient)
     mapping = _trees.scale(beta, descent(region, x, _trees.scale(1 / beta, gradient)))
-    return Diagnostics(objective, gradient, lyapunov, mapping, gap(region, x, gradient), exact)
-
-
-def descent(region: Set, x: Tree, step: Tree) -> Tree:
-    """x - project(x - step)."""
-    target = _trees.sub(x, step)
-    nearest, _ = finder(region).settle(target, x)
-    # Written so that a step too small to change x is still reported, where the set is not in play.
-    return _trees.add(step, _trees.sub(target, nearest))
-
-
-def gap(region: Set, x: Tree, gradient: Tree) -> jax.Array:
-    if not region.bounded:
-        return jnp.array(jnp.inf, _trees.square(x).dtype)
-    vertex, _ = region.vertex(gradient, region.vertex_hint(x), 0.0)
-    return _trees.dot(gradient, _trees.sub(x, vertex))
+    return Diagnostics(objective, gradient, v, mapping, gap(region, x, gradient), exact)

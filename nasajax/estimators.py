@@ -1,6 +1,6 @@
 """Estimators: how the levels' values w and the gradient z follow x."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from nasajax import _trees
 from nasajax._trees import Node, Scalar, Tree
 from nasajax.chain import Chain, chain_rule
 
-_MAX_ROLES = 4
+_MAX_ROLES = 3
 
 
 class Estimate(NamedTuple):
@@ -45,7 +45,7 @@ class MovingAverage(Node):
         self.linearized = linearized
 
     def track(
-        self, chain: Chain, old: Estimate, x: Tree, dx: Tree, samples: Tree, tau: Scalar, fresh: Scalar
+        self, chain: Chain, old: Estimate, x: Tree, dx: Tree, samples: Tree, tau: Scalar, *, fresh: Scalar
     ) -> tuple[tuple[Tree, ...], Sampled]:
         """Returns every level's w⁺, and the samples of F and its gradient."""
         values = (*old.values, old.objective)
@@ -58,6 +58,13 @@ class MovingAverage(Node):
             updated.append(chain.admit(i, new))
             dy = _trees.scale(~fresh, _trees.sub(updated[-1], w))
         return tuple(updated), Sampled(linears[-1].value, chain_rule(linears))
+
+
+class PlugIn(MovingAverage):
+    """The biased control: each level is sampled at the sample of the one below, not at w."""
+
+    def track(self, chain: Chain, *step: Any, fresh: Scalar) -> tuple[tuple[Tree, ...], Sampled]:
+        return super().track(chain, *step, fresh=jnp.array(True))
 
 
 def in_every_role(chain: Chain, samples: Tree) -> Tree:

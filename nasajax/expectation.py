@@ -17,41 +17,72 @@ _PROBES = 8
 
 # Maps (samples, weights) to their weighted sum of a level, or of its pullback.
 Summand = Callable[[Tree, jax.Array], Tree]
+# Takes the expectation of a summand, given the shapes of its result.
+Expect = Callable[[Summand, Tree], Tree]
 
 
-def value_and_gradient(
-    chain: Chain, x: Tree, key: jax.Array, draws: int, rowwise: bool = False
-) -> tuple[jax.Array, Tree, jax.Array]:
-    """Returns F(x), ∇F(x) and whether they are exact. `rowwise` vouches for every table's level."""
-    linears, y, exact = [], None, jnp.array(True)
-    for i, link in enumerate(chain.links):
-        words = functools.partial(_words, key, i, link)
-        summed: Any = not link.sampler.size
+def best(chain: Chain, x: Tree, key: jax.Array, draws: int) -> tuple[jax.Array, Tree, jax.Array]:
+    """Returns F(x), ∇F(x) and whether they are exact. Levels are sampled only if they must be."""
+    exact = []
+
+    def choose(i: int, link: Link, y: Tree) -> Expect:
+        by_draws = functools.partial(_over_draws, link, x, _stream(key, i), draws)
+        if not isinstance(link.sampler, Minibatch):
+            exact.append(not link.sampler.size)
+            return by_draws
+        exact.append(summed := _is_rowwise(link, x, y, _stream(key, i)))
+        return lambda *job: jax.lax.cond(summed, lambda: _over_rows(link, 1, *job), lambda: by_draws(*job))
+
+    return *_compose(chain, x, choose), jnp.all(jnp.array(exact))
+
+
+def sampled(chain: Chain, x: Tree, key: jax.Array, draws: Scalar) -> tuple[jax.Array, Tree]:
+    """F(x) and ∇F(x) from `draws` samples of each level."""
+    return _compose(chain, x, lambda i, link, _: functools.partial(_over_draws, link, x, _stream(key, i), draws))
+
+
+def over_tables(chain: Chain, x: Tree, stride: Scalar) -> tuple[jax.Array, Tree]:
+    """F(x) and ∇F(x) of a finite, rowwise chain, on one in every `stride` chunks of its rows."""
+
+    def choose(i: int, link: Link, y: Tree) -> Expect:
         if isinstance(link.sampler, Minibatch):
-            summed = rowwise or _is_rowwise(link, x, y, words)
-        linears.append(_expected(link, x, y, words, draws, summed))
-        y, exact = chain.admit(i, linears[-1].value), exact & summed
-    return linears[-1].value, chain_rule(linears), exact
+            return functools.partial(_over_rows, link, stride)
+        return functools.partial(_over_draws, link, x, None, 1)
+
+    return _compose(chain, x, choose)
 
 
-def _words(key: jax.Array, index: int, link: Link, number: Scalar, count: int) -> jax.Array:
-    stream = jax.random.wrap_key_data(random_words(key, index, 2), impl="philox4x32")
-    return random_words(stream, number, count * link.sampler.words).reshape(count, -1)
+def rowwise(chain: Chain, x: Tree, values: Tree, key: jax.Array) -> jax.Array:
+    """Whether a pass over the tables gives each level's expectation, judged at these estimates."""
+    verdicts = [
+        _is_rowwise(link, x, y, _stream(key, i))
+        for i, (link, y) in enumerate(zip(chain.links, (None, *values), strict=True))
+        if isinstance(link.sampler, Minibatch)
+    ]
+    return jnp.all(jnp.array([True, *verdicts]))
 
 
-def _expected(link: Link, x: Tree, y: Tree, words: Any, draws: int, summed: Any) -> Linear:
+def _stream(key: jax.Array, index: int) -> jax.Array:
+    return jax.random.wrap_key_data(random_words(key, index, 2), impl="philox4x32")
+
+
+def _draw(link: Link, stream: jax.Array, number: Scalar, count: int) -> Tree:
+    words = random_words(stream, number, count * link.sampler.words)
+    return jax.vmap(link.sampler.draw)(words.reshape(count, -1))
+
+
+def _compose(chain: Chain, x: Tree, choose: Callable[[int, Link, Tree], Expect]) -> tuple[jax.Array, Tree]:
+    linears, y = [], None
+    for i, link in enumerate(chain.links):
+        linears.append(_expected(link, x, y, choose(i, link, y)))
+        y = chain.admit(i, linears[-1].value)
+    return linears[-1].value, chain_rule(linears)
+
+
+def _expected(link: Link, x: Tree, y: Tree, expect: Expect) -> Linear:
     def weighted(x: Tree, y: Tree, samples: Tree, weights: jax.Array) -> Tree:
         values = jax.vmap(lambda sample, _: link(x, y, sample))(samples, weights)
-        return jax.tree.map(
-            lambda v: jnp.sum(v * jnp.expand_dims(weights.astype(v.dtype), range(1, v.ndim)), 0), values
-        )
-
-    def expect(summand: Summand, like: Tree) -> Tree:
-        sampled = functools.partial(_over_draws, summand, like, link, x, words)
-        if not isinstance(link.sampler, Minibatch):
-            return sampled(draws if link.sampler.size else 1)
-        exact = functools.partial(_over_rows, summand, like, link)
-        return exact() if summed is True else jax.lax.cond(summed, exact, lambda: sampled(draws))
+        return jax.tree.map(lambda v: jnp.sum(v.T * weights.astype(v.dtype), -1).T, values)
 
     def pull(cotangent: Tree) -> tuple[Tree, Tree]:
         # A second pass over the data, so that memory does not grow with it.
@@ -66,7 +97,7 @@ def _chunk(link: Link, limit: int) -> int:
     return max(1, min(limit, _CHUNK_WORK // (link.fn.work + _trees.size(link.sampler.example()))))
 
 
-def _accumulate(term: Callable[[Tree, Any], tuple[Tree, Tree]], state: Tree, like: Tree, count: int) -> Tree:
+def _accumulate(term: Callable[[Tree, Any], tuple[Tree, Tree]], state: Tree, like: Tree, count: Scalar) -> Tree:
     """Kahan's sum of `count` terms, which keeps float32 accurate over millions of rows."""
 
     def add(i: jax.Array, carry: Any) -> Any:
@@ -79,21 +110,19 @@ def _accumulate(term: Callable[[Tree, Any], tuple[Tree, Tree]], state: Tree, lik
     return jax.lax.fori_loop(0, count, add, (state, _trees.zeros(like), _trees.zeros(like)))[1]
 
 
-def _over_draws(summand: Summand, like: Tree, link: Link, x: Tree, words: Any, draws: int) -> Tree:
-    chunk = _chunk(link, draws)
-    chunks = -(-draws // chunk)
-    chunk = -(-draws // chunks)
+def _over_draws(link: Link, x: Tree, stream: Any, draws: Scalar, summand: Summand, like: Tree) -> Tree:
     sampler = link.sampler
+    if not sampler.size:
+        return summand(sampler.take(None, None, x)[1][None], jnp.ones(1))
+    chunk = _chunk(link, 256 if _trees.traced(draws) else draws)
+    chunks = -(-draws // chunk)
 
     def take(state: Tree, i: Scalar) -> tuple[Tree, Tree]:
-        drawn = jax.vmap(sampler.draw)(words(i, chunk))
-        if state is None:
-            return jax.vmap(lambda one: sampler.take(one, None, x), axis_size=chunk)(drawn)
-        return jax.lax.scan(lambda state, one: sampler.take(one, state, x), state, drawn)
+        return link.take_many(_draw(link, stream, i, chunk), state, x)
 
     def term(state: Tree, i: jax.Array) -> tuple[Tree, Tree]:
         state, samples = take(state, i)
-        return state, summand(samples, jnp.full(chunk, 1 / (chunk * chunks)))
+        return state, summand(samples, (i * chunk + jnp.arange(chunk) < draws) * (1 / jnp.asarray(draws, float)))
 
     state = sampler.start()
     if state is not None:  # Let a Markov chain forget its start.
@@ -101,32 +130,34 @@ def _over_draws(summand: Summand, like: Tree, link: Link, x: Tree, words: Any, d
     return _accumulate(term, state, like, chunks)
 
 
-def _over_rows(summand: Summand, like: Tree, link: Link) -> Tree:
+def _over_rows(link: Link, stride: Scalar, summand: Summand, like: Tree) -> Tree:
     """Cuts the table into batches of the level's own size, which it may be summing over."""
     sampler: Any = link.sampler
     size, rows = sampler.size, sampler.rows
     chunk = _chunk(link, rows // size)
-    chunks = rows // (chunk * size)
+    span, chunks = chunk * size, rows // (chunk * size)
+    done, read = chunks * span, -(-chunks // stride)
+    whole = (stride == 1) | (chunks == 0)
+    weight = size / jnp.where(whole, rows, read * span).astype(float)
 
     def term(state: None, i: jax.Array) -> tuple[None, Tree]:
         def cut(table: jax.Array) -> jax.Array:
-            part = jax.lax.dynamic_slice_in_dim(table, i * chunk * size, chunk * size)
+            part = jax.lax.dynamic_slice_in_dim(table, i * stride * span, span)
             return part.reshape(chunk, size, *table.shape[1:])
 
-        return state, summand(jax.tree.map(cut, sampler.data), jnp.full(chunk, size / rows))
+        return state, summand(jax.tree.map(cut, sampler.data), jnp.full(chunk, weight))
 
-    total = _accumulate(term, None, like, chunks) if chunks else _trees.zeros(like)
-    done = chunks * chunk * size
+    total = _accumulate(term, None, like, read) if chunks else _trees.zeros(like)
     if done == rows:
         return total
     # Pad the last batch with the last row, then take the padding back with a batch of that row.
     batches = -(-(rows - done) // size)
     index = jnp.minimum(done + jnp.arange((batches + 1) * size), rows - 1).reshape(-1, size)
     weights = jnp.full(batches + 1, size / rows).at[-1].set((rows - done - batches * size) / rows)
-    return _trees.add(total, summand(sampler.take(index, None, None)[1], weights))
+    return _trees.add(total, summand(sampler.take(index, None, None)[1], weights * whole))
 
 
-def _is_rowwise(link: Link, x: Tree, y: Tree, words: Any) -> Any:
+def _is_rowwise(link: Link, x: Tree, y: Tree, stream: jax.Array) -> Any:
     """Whether the level sums or averages over rows, so that dealing them afresh changes no total.
 
     One that takes a batch's variance, say, has an expectation that no pass over the table gives.
@@ -134,7 +165,7 @@ def _is_rowwise(link: Link, x: Tree, y: Tree, words: Any) -> Any:
     sampler: Any = link.sampler
     if sampler.size == 1:
         return True
-    index = jax.vmap(sampler.draw)(words(0, _PROBES))
+    index = _draw(link, stream, 0, _PROBES)
     ordered = jnp.sort(index.ravel()).reshape(index.shape)
     # The slope matters too: at x = 0 many levels are zero whatever they do with their rows.
     def probe(rows: jax.Array) -> Tree:

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nasajax import _inputs, _trees
 from nasajax._staging import stage
 from nasajax._trees import Node, Scalar, Tree
 
 POINTS = 100
+_MAX_ENTRIES = 10**8
 _MAX_BYTES = 2**33
 
 
@@ -30,19 +32,14 @@ Record = str | Sequence[str] | Callable[[Snapshot], Tree] | None
 
 
 class Recorder(Node):
-    """Records after every `every`-th step of a call, and after its last."""
+    """Records after each step of a call whose number is among `marks`."""
 
-    static = ("names", "capacity")
+    static = ("names",)
 
-    def __init__(
-        self, record: Record, every: int | None, steps: Scalar, example: Callable[[], Snapshot]
-    ) -> None:
-        self.capacity, self.every = POINTS, (steps + POINTS - 1) // POINTS + (steps == 0)
-        if every is not None:
-            self.every = _inputs.count(every, "every")
-            self.capacity = max(-(-_inputs.count(steps, "steps, with every=,", 0) // self.every), 1)
+    def __init__(self, record: Record = None, marks: Any = None, example: Any = None) -> None:
+        """`example()` gives the shapes of a `Snapshot`."""
+        self.marks, self.fn = marks, None
         self.names: tuple[str, ...] = ()
-        self.fn = None
         if callable(record):
             self.fn = stage(lambda snapshot: _as_dict(record(snapshot)), example())
         elif record is not None:
@@ -59,27 +56,42 @@ class Recorder(Node):
 
     def blank(self, snapshot: Snapshot) -> dict[str, Tree]:
         entry = self.entry(snapshot, False) if self.fn is None else self.fn.result
-        size = self.capacity * sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(entry))
+        size = len(self.marks) * sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(entry))
         if size > _MAX_BYTES:
             raise ValueError(f"The history would take {size / 2**30:.0f} GiB. Raise every=, or record less.")
 
         def unwritten(leaf: Any) -> jax.Array:
             fill = jnp.nan if jnp.issubdtype(leaf.dtype, jnp.floating) else 0
-            return jnp.full((self.capacity, *leaf.shape), fill, leaf.dtype)
+            return jnp.full((len(self.marks), *leaf.shape), fill, leaf.dtype)
 
         return jax.tree.map(unwritten, entry)
 
-    def slots(self, taken: jax.Array, steps: Scalar) -> jax.Array:
-        """Where each step's entry goes; out of range for a step that is not recorded."""
-        due = (taken > 0) & (taken <= steps) & ((taken % self.every == 0) | (taken == steps))
-        return jnp.where(due, (taken - 1) // self.every, self.capacity)
+    def slots(self, taken: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Where each step's entry goes, out of range if nowhere, and whether it goes anywhere."""
+        slots = jnp.searchsorted(self.marks, taken, method="scan_unrolled")
+        due = wanted & (self.marks.at[slots].get(mode="clip") == taken)
+        return jnp.where(due, slots, len(self.marks)), due
 
-    def marks(self, steps: Scalar) -> jax.Array:
-        """The number of steps taken at each entry."""
-        return jnp.minimum(jnp.arange(1, self.capacity + 1, dtype=jnp.int32) * self.every, steps)
 
-    def length(self, steps: Scalar) -> int:
-        return self.capacity if _trees.traced(steps) else int(-(-steps // self.every))
+def marks(steps: Scalar, every: int | None, at: Any) -> tuple[Any, int]:
+    """Returns the steps to record after, and how many of those are not padding.
+
+    By default they are padded to one length, so that a new number of steps compiles nothing.
+    """
+    if at is not None:
+        chosen = np.unique([_inputs.count(step, "each step of at") for step in np.ravel(at)])
+        if every is not None or not chosen.size or (not _trees.traced(steps) and chosen[-1] > steps):
+            raise ValueError("at must list steps from 1 to `steps`, and cannot go with every.")
+        return chosen.astype(np.int32), chosen.size
+    if _trees.traced(steps) and every is None:
+        return jnp.minimum(np.arange(1, POINTS + 1, dtype=np.int32) * -(-steps // POINTS), steps), POINTS
+    steps = _inputs.count(steps, "steps, with every=,", 0)
+    stride = max(-(-steps // POINTS), 1) if every is None else _inputs.count(every, "every")
+    length = -(-steps // stride)
+    if length > _MAX_ENTRIES:
+        raise ValueError(f"The history would have {length:,} entries. Raise every=.")
+    padded = max(length, POINTS if every is None else 1)
+    return np.minimum(np.arange(1, padded + 1) * stride, steps).astype(np.int32), length
 
 
 def _as_dict(entry: Tree) -> dict[str, Tree]:

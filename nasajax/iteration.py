@@ -14,7 +14,7 @@ from nasajax._trees import Node, Scalar, Tree
 from nasajax.chain import bind
 from nasajax.estimators import Estimate, Sampled
 from nasajax.methods import Method
-from nasajax.sets._base import as_set
+from nasajax.sets._base import Set
 from nasajax.steps import Optimizer, Proximal, finder
 
 PATIENCE = 10  # Non-finite steps in a row that mean a broken run rather than a bad sample.
@@ -36,29 +36,31 @@ class Iterate(NamedTuple):
 class Inputs(NamedTuple):
     """What a step needs that depends only on its number, and so can be made ahead, in blocks."""
 
-    k: jax.Array  # The step's number; negative during warm-up.
+    age: jax.Array  # The moves of x before this one; negative while it is held.
     tau: jax.Array
     beta: jax.Array | None
     drawn: Tree
-    spare: jax.Array  # A random word for the output rule.
+    spare: jax.Array  # A random word for the output rule and the bootstrap.
+    weight: jax.Array | None = None  # The bootstrap's factor on what the samples say.
 
 
 class Iteration(Node):
     """A method, bound to a problem.
 
-    The first `warm_up` iterations hold x still and only average, which starts w and z.
+    The first `hold` iterations keep x still and only average, which starts w and z. They and any
+    scouting are the warm-up, which comes before step 0.
     """
 
-    static = ("warm_up", "reuse")
+    static = ("hold", "warm_up", "reuse")
 
     def __init__(
         self,
         levels: Any,
         params: Tree,
         method: Method,
+        region: Set,
         *,
-        warm_up: int,
-        constraint: Any = None,
+        hold: int = tuning.WARM_UP,
         optimizer: Any = None,
         steps: Scalar | None = None,
         samples: Any = None,
@@ -66,17 +68,21 @@ class Iteration(Node):
         if not isinstance(method, Method):
             raise TypeError(f"method must be made by a call such as nasajax.linasa(), not {method!r}.")
         self.chain = bind(levels, params, method.batch_for(steps), samples)
-        self.knobs = dict(tuning.KNOBS)
-        self.estimator, self.warm_up = method.estimator, warm_up
+        self.estimator = method.estimator
         self.tau, self.beta = method.settings(len(levels), steps, self.chain.markov)
-        self.reuse = bool(self.chain.twins) and (tuning.REUSE or self.tau is self.beta is optimizer is None)
-        find = finder(as_set(constraint, params))
         if optimizer is None:
-            self.step = Proximal(find)
+            self.step = Proximal(finder(region))
         elif method.beta is None:
-            self.step, self.beta = Optimizer(find, optimizer, params), 1.0
+            self.step, self.beta = Optimizer(finder(region), optimizer, params), 1.0
+            self.tau = tuning.OPTIMIZER_TAU if self.tau is None else self.tau
         else:
             raise ValueError("optimizer replaces the step that beta sets. Leave out one of the two.")
+
+        self.reuse = bool(self.chain.twins) and self.tau is None and self.beta is None
+        self.hold = self.warm_up = hold
+        if self.beta is None:
+            self.hold = tuning.WARM_UP
+            self.warm_up = self.hold + (self.tau is not None) * tuning.SCOUTING
 
     def start(self, params: Tree) -> Iterate:
         x, inner = self.step.start(_trees.widen(params))
@@ -86,20 +92,20 @@ class Iteration(Node):
         return Iterate(zero, zero, zero, x, estimate, self.chain.start(), inner, scale)
 
     def inputs(self, key: jax.Array, iteration: jax.Array) -> Inputs:
-        k = iteration - self.warm_up
-        tau, beta = (
-            setting(jnp.maximum(k, 0)) if callable(setting) else setting
-            for setting in ((lambda k: tuning.default_tau(k,self.knobs)) if self.tau is None else self.tau, self.beta)
-        )
-        # Warm-up weighs later samples more, as they are taken at better estimates.
-        tau = jnp.where(k < 0, 2 / (iteration + 2), tau)
-        return Inputs(k, tau, beta, *self.chain.draw(key, iteration))
+        k, age = iteration - self.warm_up, iteration - self.hold
+        tau, beta = (s(jnp.maximum(k, 0)) if callable(s) else s for s in (self.tau, self.beta))
+        if beta is None or tau is None:
+            ours = tuning.default_tau(jnp.maximum(age, 0).astype(float))
+            tau = ours if tau is None else jnp.where(k < 0, ours, tau)
+        # Holding weighs later samples more, as they are taken at better estimates.
+        tau = jnp.where(age < 0, 2 / (iteration + 2.0), tau)
+        return Inputs(age, tau, beta, *self.chain.draw(key, iteration))
 
     def move(self, state: Iterate, inputs: Inputs) -> tuple[Tree, Tree]:
         """Returns x⁺ and the step's new state."""
         beta = inputs.beta if state.scale is None else state.scale.beta
         z = state.estimate.gradient
-        return self.step.move(state.params, z, state.inner, inputs.tau, beta, inputs.k)
+        return self.step.move(state.params, z, state.inner, inputs.tau, beta, inputs.age)
 
     def observe(
         self, state: Iterate, moved: Tree, inputs: Inputs, given: Any = None
@@ -110,19 +116,20 @@ class Iteration(Node):
         if given is not None:
             samples = tuple(b if a is None else a for a, b in zip(given, samples, strict=True))
         fresh = state.iteration == state.skipped
-        tau, dx = jnp.where(fresh, 1, inputs.tau), _trees.sub(moved, x)
+        tau = inputs.tau if inputs.weight is None else inputs.tau * inputs.weight
+        tau, dx = jnp.where(fresh, 1, tau), _trees.sub(moved, x)
 
         def track(samples: Tree) -> Any:
-            return self.estimator.track(self.chain, old, x, dx, samples, tau, fresh)
+            return self.estimator.track(self.chain, old, x, dx, samples, tau, fresh=fresh)
 
         if self.reuse:
             values, sampled = _trees.mean(jax.vmap(track)(estimators.in_every_role(self.chain, samples)))
         else:
             values, sampled = track(samples)
-        gradient = sampled.gradient if scale is None else tuning.clip(scale, sampled.gradient, inputs.k, self.knobs)
+        gradient = sampled.gradient if scale is None else tuning.clip(scale, sampled.gradient, inputs.age)
         estimate = Estimate(values[:-1], values[-1], _trees.toward(old.gradient, gradient, tau))
         if scale is not None:
-            scale = tuning.adapt(scale, x, dx, sampled._replace(gradient=gradient), estimate, tau, inputs.k, self.knobs)
+            scale = tuning.adapt(scale, x, dx, gradient, estimate, inputs.tau, inputs.age)
         return state._replace(params=moved, estimate=estimate, chains=chains, scale=scale), sampled
 
 

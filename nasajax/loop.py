@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nasajax import _kernel, _trees, health
+from nasajax import _kernel, _trees, health, intervals
 from nasajax._trees import Node, Scalar, Tree
 from nasajax.health import Health, Status
 from nasajax.history import Recorder, Snapshot
 from nasajax.iteration import Inputs, Iterate, Iteration, commit, finite
 from nasajax.outputs import Last
 
-_MAX_BLOCK = 128
+MAX_BLOCK = 128
 _BLOCK_WORK = 2**20
 
 
@@ -22,6 +22,8 @@ class State(NamedTuple):
     iterate: Iterate
     health: Health
     kept: Tree  # The output rule's.
+    reference: jax.Array  # The stationarity that `tol` is a fraction of; 0 until it is needed.
+    copies: "State | None" = None  # The bootstrap's, stacked.
 
     @property
     def params(self) -> Tree:
@@ -29,26 +31,65 @@ class State(NamedTuple):
         return self.iterate.params
 
 
+class Run(NamedTuple):
+    """One call of `solve`, under way."""
+
+    state: State
+    history: Tree
+    origin: jax.Array  # The steps taken before the call.
+    done: jax.Array  # Those taken in it; negative while warm-up is owed.
+    steps: jax.Array  # Those asked of it.
+
+    @property
+    def healthy(self) -> jax.Array:
+        return self.state.health.status == Status.COMPLETED
+
+
 class Loop(Node):
     """An iteration, with its output rule and its recorder."""
 
-    static = ("block",)
+    static = ("block", "bootstrap")
 
-    def __init__(self, iteration: Iteration, output: Last, recorder: Recorder, work: int) -> None:
-        self.iteration, self.output, self.recorder = iteration, output, recorder
-        # The last block runs to its end, masked, so costly steps get short blocks.
-        self.block = max(1, min(_MAX_BLOCK, _BLOCK_WORK // work))
-
-
-def start(iteration: Iteration, output: Last, params: Tree) -> State:
-    iterate = iteration.start(params)
-    return State(iterate, health.start(iterate), output.start(iterate))
+    def __init__(self, iteration: Iteration, output: Last, params: Tree, bootstrap: bool) -> None:
+        self.iteration, self.output, self.bootstrap = iteration, output, bootstrap
+        self.recorder = Recorder()
+        # A block runs to its end, masked, so costly steps get short blocks.
+        work = iteration.chain.work + iteration.step.work * _trees.size(params)
+        self.block = max(1, min(MAX_BLOCK, _BLOCK_WORK // work))
 
 
-def snapshot(output: Last, iterate: Iterate, kept: Tree, inputs: Inputs) -> Snapshot:
+@jax.jit
+def start(loop: Loop, params: Tree) -> State:
+    iterate = loop.iteration.start(params)
+    zero = jnp.zeros_like(iterate.estimate.objective)
+    state = State(iterate, health.start(iterate), loop.output.start(iterate), zero)
+    if not loop.bootstrap:
+        return state
+    return state._replace(copies=jax.vmap(lambda: state, axis_size=2 * intervals.PAIRS)())
+
+
+@jax.jit
+def first_snapshot(loop: Loop, params: Tree) -> Snapshot:
+    state = start(loop, params)
+    inputs = loop.iteration.inputs(jax.random.key(0), state.iterate.iteration)
+    return _snapshot(loop, state.iterate, state.kept, inputs)
+
+
+def _snapshot(loop: Loop, iterate: Iterate, kept: Tree, inputs: Inputs) -> Snapshot:
     beta = inputs.beta if iterate.scale is None else iterate.scale.beta
-    answer = output.answer(kept, iterate).params
+    answer = loop.output.answer(kept, iterate).params
     return Snapshot(iterate.params, answer, *iterate.estimate, inputs.tau, jnp.asarray(beta))
+
+
+def begin(loop: Loop, params: Tree, steps: Scalar, state: State | None) -> Run:
+    history = loop.recorder.blank(first_snapshot.eval_shape(loop, params))
+    if state is None:
+        # Constants, which stay unbatched under `vmap` and so keep the loop's counters scalar.
+        return Run(start(loop, params), history, jnp.int32(0), jnp.int32(-loop.iteration.warm_up), steps)
+    taken = state.iterate.iteration - loop.iteration.warm_up
+    # A failed run may carry on, presumably with other settings.
+    state = state._replace(health=state.health._replace(status=jnp.int32(Status.COMPLETED)))
+    return Run(state, history, jnp.maximum(taken, 0), jnp.minimum(taken, 0), steps)
 
 
 def _step(fixed: tuple[Loop, Scalar], carry: tuple[Iterate, Tree], row: Any) -> Any:
@@ -60,19 +101,23 @@ def _step(fixed: tuple[Loop, Scalar], carry: tuple[Iterate, Tree], row: Any) -> 
     good, counted = finite(new), wanted & healthy
     kept = _trees.select(good & counted, loop.output.update(kept, old, new, prepared), kept)
     new = commit(old, new, good, counted)
-    entry = loop.recorder.entry(snapshot(loop.output, new, kept, inputs), due)
+    entry = loop.recorder.entry(_snapshot(loop, new, kept, inputs), due)
     return (new, kept), (jnp.where(good & counted, sampled.objective, 0), entry)
 
 
-def advance(
-    loop: Loop, state: State, history: Tree, key: jax.Array, origin: Scalar, steps: Scalar, span: Any
-) -> tuple[State, Tree]:
-    """Runs part of a call of `steps` steps, which began at step number `origin`.
+def _block(loop: Loop, state: State, rows: Any, warm: Scalar) -> tuple[State, Tree]:
+    inputs, _, wanted, _ = rows
+    valid = ~jnp.any(wanted & jnp.isnan(inputs.tau + (0 if inputs.beta is None else inputs.beta)))
+    fixed = loop, valid & (state.health.status == Status.COMPLETED)
+    (new, kept), (heights, entries) = _kernel.scan(_step, fixed, (state.iterate, state.kept), rows)
 
-    `span` bounds the part, counted from the start of the call. It is negative for the warm-up.
-    """
-    first, last = span
-    recorder = loop.recorder
+    judged = health.judge(state.health, new, heights.sum() / wanted.sum(), warm, valid)
+    sound = _trees.select(judged.status == Status.DIVERGED, state, state._replace(iterate=new, kept=kept))
+    return sound._replace(health=judged), entries
+
+
+def advance(loop: Loop, key: jax.Array, run: Run, until: Scalar) -> Run:
+    """Takes the call's steps up to number `until`."""
 
     def prepare(iteration: jax.Array) -> Any:
         inputs = loop.iteration.inputs(key, iteration)
@@ -81,19 +126,20 @@ def advance(
     def block(index: jax.Array, carry: Any) -> Any:
         state, history = carry
         offsets = index * loop.block + jnp.arange(loop.block, dtype=jnp.int32)
-        inputs, prepared = jax.vmap(prepare)(origin + loop.iteration.warm_up + offsets)
-        wanted = (first <= offsets) & (offsets < last)
-        valid = ~jnp.any(wanted & jnp.isnan(inputs.tau + (0 if inputs.beta is None else inputs.beta)))
-        slots = jnp.where(wanted, recorder.slots(offsets + 1, steps), recorder.capacity)
+        inputs, prepared = jax.vmap(prepare)(run.origin + loop.iteration.warm_up + offsets)
+        wanted = (run.done <= offsets) & (offsets < until)
+        slots, due = loop.recorder.slots(offsets + 1, wanted)
 
-        fixed = loop, valid & (state.health.status == Status.COMPLETED)
-        rows = inputs, prepared, wanted, slots < recorder.capacity
-        (new, kept), (heights, entries) = _kernel.scan(_step, fixed, (state.iterate, state.kept), rows)
+        def copy(number: jax.Array, state: State) -> State:
+            rows = inputs._replace(weight=intervals.weight(number, inputs.spare)), prepared, wanted, due
+            return _block(loop.replace(recorder=Recorder()), state, rows, index < 0)[0]
 
-        judged = health.judge(state.health, new, heights.sum() / wanted.sum(), index < 0, valid)
-        sound = _trees.select(judged.status == Status.DIVERGED, state, State(new, judged, kept))
-        history = jax.tree.map(lambda h, e: h.at[slots].set(e, mode="drop"), history, entries)
-        return sound._replace(health=judged), history
+        if state.copies is not None:
+            state = state._replace(copies=jax.vmap(copy)(jnp.arange(2 * intervals.PAIRS), state.copies))
+        state, entries = _block(loop, state, (inputs, prepared, wanted, due), index < 0)
+        return state, jax.tree.map(lambda h, e: h.at[slots].set(e, mode="drop"), history, entries)
 
     # Blocks are aligned with the end of the warm-up, where health takes its reference.
-    return jax.lax.fori_loop(first // loop.block, -(-last // loop.block), block, (state, history))
+    first, last = run.done // loop.block, -(-until // loop.block)
+    state, history = jax.lax.fori_loop(first, last, block, (run.state, run.history))
+    return run._replace(state=state, history=history, done=jnp.asarray(until, jnp.int32))

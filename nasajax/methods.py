@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from nasajax import _inputs, _trees
 from nasajax._staging import Staged, stage
 from nasajax._trees import Node, Scalar
-from nasajax.estimators import MovingAverage
+from nasajax.estimators import MovingAverage, PlugIn
 
 Setting = Scalar | Callable[[jax.Array], Scalar] | None
 
@@ -64,7 +65,7 @@ def _staged(value: Any, name: str) -> Staged | Scalar | None:
         return value
 
     def schedule(k: jax.Array) -> jax.Array:
-        result = jax.numpy.asarray(value(k), _inputs.default_float())
+        result = jnp.asarray(value(k.astype(int)), float)
         if result.ndim:
             raise ValueError(f"The schedule for {name} returns {_trees.describe(result)}, not a number.")
         # Schedules often begin or end at tau = 0, which merely pauses the run.
@@ -105,3 +106,11 @@ def nasa(
     """
     batch = None if batch is None else _inputs.count(batch, "batch")
     return Method(MovingAverage(linearized=False), tau, beta, batch, theory)
+
+
+def plug_in(tau: Setting = None, beta: Setting = None, *, theory: bool = False) -> Method:
+    """Plain SGD with momentum on the composed samples. It is biased, and is here as a control.
+
+    Its arguments and its step are `linasa`'s, so that the two differ in the estimator alone.
+    """
+    return Method(PlugIn(linearized=False), tau, beta, 1, theory)

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nasajax import _trees
+from nasajax import _trees, tuning
 from nasajax._trees import Node, Scalar, Tree
 from nasajax.iteration import Inputs, Iterate
+from nasajax.steps import Proximal
 
 
 class Answer(NamedTuple):
@@ -34,30 +35,47 @@ class Last(Node):
     def answer(self, kept: Tree, state: Iterate) -> Answer:
         return _current(state)
 
+    def final(self, step: Proximal, kept: Tree, state: Iterate) -> Answer:
+        """The answer, with the work that is done once."""
+        answer = self.answer(kept, state)
+        return answer._replace(params=step.tidy(answer.params, state.inner))
+
 
 class Average(Last):
-    """Weighs step k in proportion to about k^POWER, which forgets a poor start.
+    """Weighs step k in proportion to k, which forgets a poor start.
 
     It keeps the average's lag behind x rather than the average, whose updates would fall below
     float32's resolution within a million steps.
     """
 
-    POWER = 1
+    def _parts(self, state: Iterate) -> Tree:
+        return _current(state)[: 2 if state.scale is None else 3]
 
     def start(self, state: Iterate) -> Tree:
-        return _trees.zeros(_current(state)[:2])
+        return _trees.zeros(self._parts(state))
 
     def prepare(self, inputs: Inputs) -> Scalar:
-        return (self.POWER + 1) / (jnp.maximum(inputs.k, 0) + self.POWER + 1)
+        return 2 / (jnp.maximum(inputs.age, 0) + 2.0)
 
     def update(self, kept: Tree, old: Iterate, new: Iterate, prepared: Scalar) -> Tree:
-        change = _trees.sub(_current(new)[:2], _current(old)[:2])
+        change = _trees.sub(self._parts(new), self._parts(old))
         lag = _trees.add(kept, _trees.sub(change, _trees.scale(prepared, _trees.add(kept, change))))
-        return lag if new.scale is None else _trees.scale(new.scale.shrink, lag)
+        if new.scale is None:
+            return lag
+        # An average further from x than noise explains is stale, so draw it in.
+        return _trees.scale(tuning.shrinkage(lag[0], new.scale.reach), lag)
 
     def answer(self, kept: Tree, state: Iterate) -> Answer:
-        params, objective = _trees.sub(_current(state)[:2], kept)
-        return Answer(params, objective, state.estimate.gradient)
+        return Answer(*(*_trees.sub(self._parts(state), kept), state.estimate.gradient)[:3])
+
+    def final(self, step: Proximal, kept: Tree, state: Iterate) -> Answer:
+        if state.scale is None:
+            return super().final(step, kept, state)
+        # An average of points near a boundary lies inside it, which costs F at first order. One
+        # step along the averaged gradient mends that, and elsewhere that gradient is nearly zero.
+        mean = self.answer(kept, state)
+        x, _ = step.move(mean.params, mean.gradient, state.inner, 1.0, state.scale.beta, state.iteration)
+        return mean._replace(params=step.tidy(x, state.inner))
 
 
 class Random(Last):
@@ -71,7 +89,7 @@ class Random(Last):
 
     def prepare(self, inputs: Inputs) -> Scalar:
         time = -jnp.log1p(-(inputs.spare.astype(jnp.float32) + 0.5) * 2.0**-32) / inputs.tau
-        return jnp.where(inputs.k < 0, jnp.inf, time).astype(jnp.float32)
+        return jnp.where(inputs.age < 0, jnp.inf, time).astype(jnp.float32)
 
     def update(self, kept: Tree, old: Iterate, new: Iterate, prepared: Scalar) -> Tree:
         return _trees.select(prepared <= kept[0], (prepared, _current(new)), kept)

@@ -47,6 +47,11 @@ class Sampler(Node):
         """The random words that one draw uses."""
         return 2 * self.size
 
+    @property
+    def source(self) -> Any:
+        """Levels with the same source, unless it is None, can trade samples."""
+        return None
+
     def bind(self, params: Tree) -> "Sampler":
         """Stages any code of the user's."""
         return self
@@ -81,7 +86,12 @@ class Minibatch(Sampler):
     static = ("size",)
 
     def __init__(self, data: Tree, size: int) -> None:
-        self.data, self.size = data, size
+        # A copy, so that changing the user's array later cannot slip past the checks.
+        self.data, self.size = jax.tree.map(_own, data), size
+
+    @property
+    def source(self) -> Any:
+        return self
 
     @property
     def rows(self) -> int:
@@ -110,13 +120,24 @@ class Minibatch(Sampler):
 
 
 class Simulator(Sampler):
-    """A function `key -> sample`."""
+    """A function `key -> sample`, or with `size` that many of its results, stacked."""
 
-    def __init__(self, simulate: Callable[[jax.Array], Tree]) -> None:
+    static = ("size", "stacked")
+
+    def __init__(self, simulate: Callable[[jax.Array], Tree], size: int | None = None) -> None:
         self.simulate = jax.tree_util.Partial(simulate)
+        self.size, self.stacked = size or 1, size is not None
+
+    @property
+    def source(self) -> Any:
+        return self.simulate.func
 
     def bind(self, params: Tree) -> Sampler:
-        return self.replace(simulate=stage(lambda k: self.simulate(_user_key(k)), _KEY_DATA))
+        def simulate(words: jax.Array) -> Tree:
+            keys = _user_key(words.reshape(-1, 2))
+            return jax.vmap(self.simulate)(keys) if self.stacked else self.simulate(keys[0])
+
+        return self.replace(simulate=stage(simulate, jax.ShapeDtypeStruct((self.words,), np.uint32)))
 
     def example(self) -> Tree:
         assert isinstance(self.simulate, Staged)
@@ -182,8 +203,7 @@ def minibatch(data: Tree, size: int) -> Minibatch:
     if len({len(leaf) for leaf in leaves}) > 1:
         raise ValueError(f"data is ragged: {describe(data)}. Give each array the same row count.")
     _inputs.count(len(leaves[0]), "the number of rows")
-    # A copy, so that changing the user's array later cannot slip past the checks.
-    return Minibatch(jax.tree.map(_own, data), size)
+    return Minibatch(data, size)
 
 
 def _own(values: Any) -> jax.Array:

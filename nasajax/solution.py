@@ -1,6 +1,7 @@
 """What `solve` returns."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -28,6 +29,14 @@ class Solution:
       steps: the steps taken, those before a resume included.
       history: what was recorded, by name, and under "step" the steps taken by then.
       state: pass it to `solve` to carry on.
+      interval, objective_interval: with `confidence`, `(lower, upper)` for the optimal
+        parameters and for the optimal value.
+      stationarity: with `tol`, the stationarity of `params` as a fraction of the start's.
+      gap: with `tol`, the Frank-Wolfe gap, which bounds F - min F if F is convex. It is infinite
+        on an unbounded set.
+      exact: with `tol`, whether `objective`, `gradient`, `stationarity` and `gap` come from whole
+        tables. If not, they come from fresh samples, and the last two are upper bounds.
+      passes: with `tol`, the gradients that the finish took, counted in whole tables.
     """
 
     params: Tree
@@ -37,7 +46,15 @@ class Solution:
     steps: jax.Array
     history: dict[str, Tree]
     state: State
-    samples_per_step: int = dataclasses.field(metadata={"static": True})
+    # The samples in one step, and in one draw of each level for a check.
+    costs: tuple[int, int] = dataclasses.field(metadata={"static": True})
+    interval: tuple[Tree, Tree] | None = None
+    objective_interval: tuple[jax.Array, jax.Array] | None = None
+    stationarity: jax.Array | None = None
+    gap: jax.Array | None = None
+    exact: jax.Array | None = None
+    passes: jax.Array | None = None
+    check_draws: jax.Array | None = None
 
     @property
     def ok(self) -> Any:
@@ -51,8 +68,9 @@ class Solution:
 
     @property
     def samples(self) -> Any:
-        """Rows and keys drawn by all the levels, warm-up included."""
-        return _large(self.state.iterate.iteration) * self.samples_per_step
+        """Rows and keys drawn by all the levels, for the warm-up and the checks too."""
+        checks = 0 if self.check_draws is None else _large(self.check_draws)
+        return _large(self.state.iterate.iteration) * self.costs[0] + checks * self.costs[1]
 
     @property
     def oracle_calls(self) -> Any:
@@ -61,26 +79,43 @@ class Solution:
         return sum((_large(c.high) * 2**16 * 2**16 + _large(c.low) for c in counters), 0 * self.samples)
 
     def __repr__(self) -> str:
-        if not all(isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in jax.tree.leaves(self)) or _trees.traced(self):
+        if _trees.traced(self) or not isinstance(self.status, jax.Array | np.ndarray | np.generic):
             return f"Solution(params={self.params!r}, ...)"
         if np.ndim(self.status):
             codes, counts = np.unique(self.status, return_counts=True)
             tally = ", ".join(f"{n} {_words(code)}" for code, n in zip(codes, counts, strict=True))
             return f"Solutions of shape {np.shape(self.status)}: {tally}. nasajax.table lists them."
-        lines = [
-            f"Solution: {_words(self.status)} after {self.steps:,} steps and {self.samples:,} samples",
-            f"  objective  {self.objective:.6g} (running estimate)",
-            f"  params     {_brief(self.params)}",
-        ]
+        rows = "\n".join(f"  {name:<13}{text}" for name, text in self._rows())
+        return f"Solution: {_words(self.status)} after {self.steps:,} steps, {self.samples:,} samples\n{rows}"
+
+    def _rows(self) -> Iterator[tuple[str, str]]:
+        yield "objective", f"{self.objective:.8g} (exact)" if self.exact else f"{self.objective:.5g} (estimate)"
+        if self.objective_interval is not None:
+            yield "  interval", "{:.5g} to {:.5g}".format(*self.objective_interval)
+        yield "params", _brief(self.params)
+        if self.interval is not None and hasattr(self.params, "shape"):
+            yield from zip(("  lower", "  upper"), map(_brief, self.interval), strict=True)
+        if self.stationarity is not None and self.gap is not None:
+            bound = "" if self.exact else "at most "
+            yield "stationarity", f"{bound}{self.stationarity:.2g} of the start's"
+            if np.isfinite(self.gap):
+                yield "gap", f"{bound}{self.gap:.2g}"
+        if self.passes:
+            yield "finish", f"{self.passes:,.1f} passes over the data"
         if self.oracle_calls:
-            lines.append(f"  lmo calls  {self.oracle_calls:,}")
+            yield "lmo calls", f"{self.oracle_calls:,}"
         if self.skipped:
-            lines.append(f"  skipped    {self.skipped:,} steps whose samples were not finite")
+            yield "skipped", f"{self.skipped:,} steps that met NaN or infinity"
+        if self.status == Status.NOT_CONVERGED:
+            yield "next", _STALLED if self.exact else _MORE
+        if self.status == Status.COMPLETED:
+            yield "next", "Stationarity was not checked. Pass tol= to have it certified."
         if int(self.status) in ADVICE:
-            lines.append(f"  {ADVICE[int(self.status)]}")
-        return "\n".join(lines)
+            yield "next", ADVICE[int(self.status)]
 
 
+_MORE = "Take more steps, by passing state=, or raise tol. Half the tol takes four times the steps."
+_STALLED = "Raise tol or steps, or work in float64 (jax_enable_x64). At a kink of F, no tol can be met."
 ADVICE: dict[int, str] = {
     Status.DIVERGED: (
         "Raise beta, lower tau, or leave both unset. If that fails, F may be unbounded below."

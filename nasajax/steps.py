@@ -60,6 +60,8 @@ class _Search(NamedTuple):
 class ICG(Set, Finder):
     """Finds it by inexact conditional gradient. As a set, it is the set that it wraps."""
 
+    costly = True
+
     def __init__(self, region: Any, max_calls: Scalar, tol: Scalar, delta: Scalar) -> None:
         self.region, self.max_calls, self.tol, self.delta = region, max_calls, tol, delta
 
@@ -191,6 +193,12 @@ class Proximal(Node):
 
     def __init__(self, finder: Finder) -> None:
         self.finder = finder
+
+    @property
+    def work(self) -> int:
+        """A rough count of one step's operations for each parameter."""
+        parts = jax.tree.leaves(self.finder, is_leaf=lambda node: getattr(node, "costly", False))
+        return 1000 if any(isinstance(part, Set) for part in parts) else 8
 
     def start(self, x: Tree) -> tuple[Tree, Tree]:
         return self.finder.start(x)

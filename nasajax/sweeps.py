@@ -10,9 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tqdm.auto import tqdm
 
-from nasajax import _inputs, _trees
+from nasajax import _inputs, _progress, _trees
 from nasajax._staging import Staged, stage
 from nasajax._trees import Tree
 
@@ -63,12 +62,11 @@ def sweep(fn: Callable[..., Tree], key: jax.Array, seeds: int, **axes: Any) -> T
     width = math.ceil(runs / (workers * math.ceil(runs / workers / widest)))
     firsts = np.arange(0, runs, width, dtype=np.int32)
     compiled = _tile.lower(run, grid, keys, firsts[0], width).compile()
-    pool = ThreadPoolExecutor(workers)
-    try:
-        done = pool.map(lambda at: jax.block_until_ready(compiled(run, grid, keys, at)), firsts)
-        tiles = list(tqdm(done, total=len(firsts), delay=2, leave=False, unit="tile"))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    tiles = []
+    with ThreadPoolExecutor(workers) as pool, _progress.bar(runs, "run") as report:
+        for tile in pool.map(lambda at: jax.block_until_ready(compiled(run, grid, keys, at)), firsts):
+            tiles.append(tile)
+            report(len(tiles) * width)
     return _assemble(tiles, (*shape, seeds))
 
 

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nasajax import _inputs, _trees, tuning
+from nasajax import _inputs, _trees
 from nasajax._trees import Tree
 from nasajax.chain import as_levels
 from nasajax.estimators import Estimate
 from nasajax.iteration import PATIENCE, Iterate, Iteration, commit, finite
 from nasajax.methods import Method, Setting, linasa
+from nasajax.sets._base import as_set
 
 
 def estimate_gradient(
@@ -61,8 +62,8 @@ def _transformation(
     levels = as_levels(levels)
 
     def bound(params: Tree, samples: Any) -> Iteration:
-        warm_up = tuning.WARM_UP if whole and method.beta is None else 1
-        return Iteration(levels, params, method, warm_up=warm_up, constraint=constraint, samples=samples)
+        region = as_set(constraint, params)
+        return Iteration(levels, params, method, region, hold=1, samples=samples)
 
     def init(params: Tree) -> Iterate:
         zero = jnp.int32(0)

@@ -1,22 +1,98 @@
-"""Chooses tau and beta as the run goes."""
+"""Chooses tau and beta as the run goes, from the path of x alone.
+
+Near a minimum of curvature h, x is a damped particle shaken by noise. Its mean squared distance
+from its own average, over its mean squared speed, is beta / h: the time that it takes to forget
+where it was. Far from a minimum it drifts, and the same ratio is large. So we pick the time that
+we want, and set beta to give it. Only ratios enter, so the units of F and x do not matter.
+
+Time is counted in units of 1 / tau steps. The constants were fitted on 31 varied problems, and
+results are flat within a factor of two of each.
+"""
+
 from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
+
 from nasajax import _trees
 from nasajax._trees import Scalar, Tree
+from nasajax.estimators import Estimate
 
-WARM_UP = 16
+WARM_UP = 16  # Steps that hold x still, to start w and z.
+SCOUTING = 64  # More, at our own tau, to find the scale when the user's tau may be too slow to.
+OPTIMIZER_TAU = 0.1  # Ahead of an optimizer's own momentum, a long average only adds lag.
+
+
+def default_tau(k: Scalar) -> Scalar:
+    """Decays faster than k^-1/2, so that the bias, of order tau, falls below the noise."""
+    return 0.7 * (1 + k / 30) ** -0.8
+
+
 class Scale(NamedTuple):
     beta: jax.Array
+    lag: Tree  # x less a recent average of it.
+    spread: jax.Array  # The mean of |lag|².
+    force: jax.Array  # The mean of |beta (u - x)|², which is |z|² less what the set blocks.
+    speed: jax.Array  # A short mean of |u - x|².
+    power: jax.Array  # The mean of the sampled gradient's square.
+    stride: jax.Array  # The largest tau / beta at which x was seen to drift.
+    reach: jax.Array  # How far, squared, noise alone could have taken x from its average.
 
-def default_tau(k):
-    return (k + 10.0) ** -0.75
 
-def start(x):
-    return Scale(jnp.ones((), jnp.result_type(*jax.tree.leaves(x))))
+def start(x: Tree) -> Scale:
+    zero = jnp.zeros_like(_trees.square(x))
+    return Scale(zero + 1, _trees.zeros(x), *[zero] * 6)
 
-def clip(scale, gradient, k):
-    return gradient
 
-def adapt(scale, x, dx, sampled, estimate, tau, k):
-    return scale
+def shrinkage(v: Tree, bound: Scalar) -> Scalar:
+    """The factor that brings |v|² within `bound`."""
+    size = _trees.square(v)
+    return jnp.where(size > bound, jnp.sqrt(bound / size), 1)
+
+
+def clip(scale: Scale, gradient: Tree, age: Scalar) -> Tree:
+    """Tames a wild sample. The bound grows as the root of the steps, so its bias vanishes."""
+    bound = jnp.where((age < 0) | (scale.power == 0), jnp.inf, (age + 15.0) / 3 * scale.power)
+    return _trees.scale(shrinkage(gradient, bound), gradient)
+
+
+def adapt(
+    old: Scale, x: Tree, dx: Tree, gradient: Tree, estimate: Estimate, tau: Scalar, age: Scalar
+) -> Scale:
+    """Updates the scale after x moved by `dx`. `age` counts moves, and is negative before any."""
+    warm, tau = age < 0, jnp.maximum(tau, 1e-9)
+    memory = jnp.maximum(age + 16, 11 / tau)  # In steps.
+    time = memory * tau
+    # The time to forget: ever more of it in the run, which is what averaging needs.
+    settle = 0.4 + 0.15 * jnp.sqrt(time * jnp.sqrt(time))
+    rate = jnp.where(warm, tau, 12 / (memory + 8))
+
+    now = _trees.square(dx) / tau**2
+    speed = _trees.toward(old.speed, now, tau / 2)
+    lag = _trees.scale(1 - 3 / (memory - 12), _trees.add(old.lag, dx))
+    # Once x slows, the way that it came says nothing of where it is.
+    distance = jnp.minimum(size := _trees.square(lag), 2.5 * time * (speed + now / 3))
+    lag = _trees.scale(jnp.where(size > 0, jnp.sqrt(distance / size), 1), lag)
+
+    power = _trees.toward(old.power, _trees.square(gradient), rate)
+    spread = _trees.toward(old.spread, distance, rate)
+    force = _trees.toward(old.force, now * old.beta**2, rate)
+    first = _first_distance(x, estimate.objective, power)
+    spread, force, speed = _trees.select(
+        warm, (first, _trees.square(estimate.gradient), first / settle), (spread, force, speed)
+    )
+
+    beta = jnp.sqrt(settle * force) / jnp.sqrt(spread)
+    beta = jnp.where((beta > 0) & jnp.isfinite(beta), beta, old.beta)
+    # Where F is flat x never settles, and the step would grow for ever. Only drift may raise it.
+    drifting = distance * old.beta**2 > time * force / 2
+    stride = jnp.where(warm, tau / beta, jnp.maximum(old.stride, drifting * tau / beta))
+    beta = jnp.maximum(beta, tau / (2.5 * stride))
+    return _trees.cast(Scale(beta, lag, spread, force, speed, power, stride, 0.4 * time * speed), old)
+
+
+def _first_distance(x: Tree, objective: jax.Array, power: jax.Array) -> jax.Array:
+    """The square of a safe first move. Drift multiplies it within a few steps."""
+    size, fall = _trees.square(x), objective**2 / power
+    guess = 1e-6 * jnp.where((size > 0) & (fall > 0), jnp.minimum(size, fall), jnp.fmax(size, fall))
+    return jnp.maximum(jnp.where((guess > 0) & jnp.isfinite(guess), guess, 1e-12), 1e-10 * size)

@@ -21,6 +21,7 @@ class Set(Node):
 
     projects = True  # Whether it has `nearest`.
     bounded = True  # Whether it has `vertex`.
+    costly = False  # Whether using it takes far more than a few passes over x.
 
     def bind(self, x: Tree) -> Self:
         """Checks the set against the shapes of `x`, and readies it for them."""
@@ -99,7 +100,7 @@ class VectorSet(Set):
 
 def setting(value: Tree, name: str, **options: bool) -> Tree:
     """A set's bounds or normal. They stay in NumPy, so that they can be checked under `jit` too."""
-    checked = _inputs.arrays(value, name, floating=True, **options)
+    checked = _inputs.arrays(value, name, floating=True, narrow=False, **options)
     return checked if _trees.traced(checked) else jax.tree.map(np.asarray, checked)
 
 
@@ -146,6 +147,7 @@ class _Foreign(Set):
     """A user's object with `.project`, `.lmo` or both."""
 
     static = ("projects", "bounded")
+    costly = True
 
     def __init__(self, source: Any, x: Tree) -> None:
         def staged(name: str) -> Any:

@@ -14,7 +14,7 @@ from nasajax.sets._thresholds import onto_l1_ball, onto_simplex
 
 
 class _MatrixSet(Set):
-    square = True
+    square = costly = True
 
     def bind(self, x: Tree) -> Self:
         shape = getattr(x, "shape", ())

@@ -12,14 +12,18 @@ from nasajax.sets._base import Set, VectorSet, flatten, norm, setting, spread
 from nasajax.sets._thresholds import onto_budget, onto_simplex
 
 
-def _bounds(lower: Tree, upper: Tree) -> tuple[Tree, Tree]:
+def bounds(lower: Tree, upper: Tree) -> tuple[Tree, Tree]:
     return (
         setting(-np.inf if lower is None else lower, "lower", infinite=True),
         setting(np.inf if upper is None else upper, "upper", infinite=True),
     )
 
 
-def _ordered(lower: Any, upper: Any, value: Tree, name: str) -> Tree:
+def flat_bounds(lower: Tree, upper: Tree, x: Tree) -> tuple[Any, Any]:
+    return flatten(spread(lower, x, "lower")), flatten(spread(upper, x, "upper"))
+
+
+def ordered(lower: Any, upper: Any, value: Tree, name: str) -> Tree:
     good = (lower <= upper) & (lower < np.inf) & (upper > -np.inf)
 
     def message() -> str:
@@ -29,9 +33,9 @@ def _ordered(lower: Any, upper: Any, value: Tree, name: str) -> Tree:
     return _inputs.require(good.all(), value, message)
 
 
-def _finite(bounds: Any) -> bool:
+def all_finite(values: Any) -> bool:
     # Traced bounds are taken on trust; an infinite one then fails the run as non-finite.
-    return _trees.traced(bounds) or bool(np.isfinite(bounds).all())
+    return _trees.traced(values) or bool(np.isfinite(values).all())
 
 
 class Box(Set):
@@ -43,15 +47,15 @@ class Box(Set):
     static = ("bounded",)
 
     def __init__(self, lower: Tree = None, upper: Tree = None) -> None:
-        self.lower, self.upper = _bounds(lower, upper)
+        self.lower, self.upper = bounds(lower, upper)
         self.bounded = True
-        if all(map(jax.tree_util.all_leaves, ([self.lower], [self.upper]))):
-            self.bind(np.empty(max(self.lower.shape, self.upper.shape, key=len), bool))
+        if np.isscalar(lower) and np.isscalar(upper):
+            self.bind(np.zeros(()))  # Refuse an empty box at once.
 
     def bind(self, x: Tree) -> Self:
-        lower, upper = (flatten(spread(getattr(self, n), x, n)) for n in ("lower", "upper"))
-        bounded = _finite(lower) and _finite(upper)
-        return self.replace(lower=_ordered(lower, upper, self.lower, "Box"), bounded=bounded)
+        lower, upper = flat_bounds(self.lower, self.upper, x)
+        bounded = all_finite(lower) and all_finite(upper)
+        return self.replace(lower=ordered(lower, upper, self.lower, "Box"), bounded=bounded)
 
     def _sides(self, x: Tree) -> tuple[Tree, Tree]:
         lower, upper = (_trees.cast(spread(b, x, "a bound"), x) for b in (self.lower, self.upper))
@@ -79,51 +83,6 @@ class Simplex(VectorSet):
 
     def vertex_vector(self, direction: jax.Array) -> jax.Array:
         return self.total * (jnp.arange(direction.size) == jnp.argmin(direction))
-
-
-class Budget(VectorSet):
-    """lower ≤ x ≤ upper and sum(x) = total: capped or long-short weights. Bounds are as in `Box`."""
-
-    static = ("bounded",)
-
-    def __init__(self, lower: Tree = 0.0, upper: Tree = None, total: Scalar = 1.0) -> None:
-        self.lower, self.upper = _bounds(lower, upper)
-        self.total = _inputs.number(total, "total", lambda _: True, "a number")
-        self.bounded = True
-
-    def bind(self, x: Tree) -> Self:
-        lower, upper = (flatten(spread(getattr(self, n), x, n)) for n in ("lower", "upper"))
-        total = _ordered(lower, upper, self.total, "Budget")
-        least, most = lower.sum(), upper.sum()
-        # Twenty caps of 0.05 must hold a total of 1, however they round.
-        rounding = 16 * np.finfo(np.float32 if lower.dtype.itemsize < 8 else float).eps
-        total = _inputs.require(
-            (least - rounding * abs(least) <= total) & (total <= most + rounding * abs(most)),
-            total,
-            lambda: (
-                f"Budget is empty: within their bounds the {lower.size} entries sum to between "
-                f"{least:.6g} and {most:.6g}, never to {total:.6g}. Widen the bounds."
-            ),
-        )
-        bounded = _finite(lower) or _finite(upper)
-        return self.replace(lower=lower, upper=upper, total=total, bounded=bounded)
-
-    def nearest_vector(self, x: jax.Array, hint: Tree) -> tuple[jax.Array, Tree]:
-        return onto_budget(x, self.lower, self.upper, self.total), hint
-
-    def vertex_vector(self, direction: jax.Array) -> jax.Array:
-        # The sum turns one side's finite bounds into the other's.
-        lower = jnp.fmax(self.lower, self.total - (self.upper.sum() - self.upper))
-        upper = jnp.fmin(self.upper, self.total - (lower.sum() - lower))
-        return fill(direction, lower, upper, self.total)
-
-
-def fill(cost: jax.Array, lower: jax.Array, upper: jax.Array, total: Scalar) -> jax.Array:
-    """Raises entries from `lower` to `upper`, cheapest first, until they sum to `total`."""
-    order = jnp.argsort(cost)
-    room = (upper - lower)[order]
-    spent = jnp.clip(total - lower.sum() - (jnp.cumsum(room) - room), 0, room)
-    return jnp.minimum(lower.at[order].add(spent), upper)
 
 
 class HalfSpace(VectorSet):

@@ -1,0 +1,45 @@
+"""Confidence intervals by an online multiplier bootstrap.
+
+Copies of the run see its samples, but weigh each step's news by 1 ± JITTER. The copies come in
+pairs with opposite signs. Half a pair's difference is then a draw of the run's own error, scaled
+by JITTER; and a pair's mean shows the bias that extra noise causes, scaled by JITTER². Neither
+needs a Hessian, and both take in the noise of the inner levels, at any depth.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nasajax import _inputs, _trees
+from nasajax._trees import Scalar, Tree
+
+PAIRS = 6
+JITTER = 0.5
+
+
+def t_quantile(confidence: Scalar, freedom: int) -> float:
+    from scipy import special  # Slow to import.
+
+    if _trees.traced(confidence):
+        raise ValueError("confidence cannot be traced or swept. Pass a number.")
+    _inputs.number(confidence, "confidence", lambda c: 0 < c < 1, "between 0 and 1, such as 0.95")
+    return float(special.stdtrit(freedom, (1 + np.float64(confidence)) / 2))
+
+
+def weight(copy: jax.Array, word: jax.Array) -> jax.Array:
+    """What this copy multiplies a step's news by. Each pair reads one bit of the random word."""
+    copy = copy.astype(jnp.uint32)
+    return jnp.where(((word >> (copy // 2)) ^ copy) & 1, 1 + JITTER, 1 - JITTER)
+
+
+def interval(answer: Tree, copies: Tree, quantile: Scalar) -> tuple[Tree, Tree]:
+    """Student's interval about the answer, stretched to the side on which the bias puts the truth."""
+
+    def side(sign: int, centre: jax.Array, others: jax.Array) -> jax.Array:
+        up, down = others[0::2] - centre, others[1::2] - centre
+        error = jnp.sqrt(jnp.mean(jnp.square((up - down) / (2 * JITTER)), 0))
+        bias = jnp.mean((up + down) / 2, 0) / JITTER**2
+        return (centre + sign * (quantile * error + jnp.maximum(-sign * bias, 0))).astype(centre.dtype)
+
+    lower, upper = (jax.tree.map(lambda *a, s=s: side(s, *a), answer, copies) for s in (-1, 1))
+    return lower, upper

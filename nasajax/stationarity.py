@@ -1,0 +1,40 @@
+"""Measures of how far a point is from stationary, given the gradient there."""
+
+import jax
+import jax.numpy as jnp
+
+from nasajax import _trees
+from nasajax._trees import Tree
+from nasajax.sets._base import Set
+from nasajax.steps import finder
+
+
+def descent(region: Set, x: Tree, step: Tree) -> Tree:
+    """x - project(x - step)."""
+    target = _trees.sub(x, step)
+    nearest, _ = finder(region).settle(target, x)
+    # Written so that a step too small to change x is still reported, where the set is not in play.
+    return _trees.add(step, _trees.sub(target, nearest))
+
+
+def lyapunov(region: Set, x: Tree, z: Tree, gradient: Tree) -> jax.Array:
+    return _trees.square(descent(region, x, z)) + _trees.square(_trees.sub(z, gradient))
+
+
+def gap(region: Set, x: Tree, gradient: Tree) -> jax.Array:
+    """The Frank-Wolfe gap. For a convex F it bounds F(x) - min F."""
+    if not region.bounded:
+        return jnp.array(jnp.inf, _trees.square(x).dtype)
+    vertex, _ = region.vertex(gradient, region.vertex_hint(x), 0.0)
+    return jnp.maximum(_trees.dot(gradient, _trees.sub(x, vertex)), 0)
+
+
+def stationarity(region: Set, x: Tree, gradient: Tree) -> jax.Array:
+    """The gap on a bounded set. Otherwise the norm of the gradient, less what the set blocks."""
+    if region.bounded:
+        return gap(region, x, gradient)
+    slope, size = (jnp.sqrt(_trees.square(v)) for v in (gradient, x))
+    # A trial step of a hundredth of x, so that the measure holds in any units.
+    length = jnp.where(size > 0, size, 1) / 100
+    step = _trees.scale(length / jnp.where(slope > 0, slope, 1), gradient)
+    return slope * jnp.sqrt(_trees.square(descent(region, x, step))) / length
