@@ -1,7 +1,9 @@
 """A list of levels, checked against each other and staged for one shape of parameters."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +15,8 @@ from nasajax._staging import Staged, stage
 from nasajax._trees import Node, Scalar, Tree, describe
 from nasajax.levels import Level, oracle, push
 from nasajax.samplers import Markov, Minibatch, Sampler, Unused, random_words
+
+_SETTING_LOCK = threading.RLock()
 
 
 class Linear(NamedTuple):
@@ -170,11 +174,24 @@ def bind(levels: Any, params: Tree, batch: int = 1, samples: Sequence[Tree] | No
     return Chain(links, tuple(tuple(group) for group in groups.values() if len(group) > 1))
 
 
+@contextlib.contextmanager
+def _checked_indices() -> Iterator[None]:
+    """JAX otherwise reads y[3] of three entries as y[2]. The setting is global, hence the lock."""
+    with _SETTING_LOCK:
+        before = jax.config.jax_check_static_indices
+        jax.config.update("jax_check_static_indices", True)
+        try:
+            yield
+        finally:
+            jax.config.update("jax_check_static_indices", before)
+
+
 def _link(one: Level, params: Tree, y: Tree, batch: int, given: Tree) -> Link:
     """Stages a level to take and return float32 or wider, whatever the user's code works in."""
 
     def fn(x: Tree, y: Tree, sample: Tree) -> Tree:
-        value = one.fn(_trees.cast(x, params), y, sample)
+        with _checked_indices():
+            value = one.fn(_trees.cast(x, params), y, sample)
         if not jax.tree.leaves(value):
             raise ValueError(f"it returned {value!r} and must return an array or a pytree of them")
         return jax.tree.map(

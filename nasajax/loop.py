@@ -54,7 +54,7 @@ class Loop(Node):
         self.iteration, self.output, self.bootstrap = iteration, output, bootstrap
         self.recorder = Recorder()
         # A block runs to its end, masked, so costly steps get short blocks.
-        work = iteration.chain.work + iteration.step.work * _trees.size(params)
+        work = iteration.chain.work + (1000 if iteration.step.costly else 8) * _trees.size(params)
         self.block = max(1, min(MAX_BLOCK, _BLOCK_WORK // work))
 
 

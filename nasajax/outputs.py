@@ -74,7 +74,8 @@ class Average(Last):
         # An average of points near a boundary lies inside it, which costs F at first order. One
         # step along the averaged gradient mends that, and elsewhere that gradient is nearly zero.
         mean = self.answer(kept, state)
-        x, _ = step.move(mean.params, mean.gradient, state.inner, 1.0, state.scale.beta, state.iteration)
+        age = state.iteration - tuning.WARM_UP - 1
+        x, _ = step.move(mean.params, mean.gradient, state.inner, 1.0, state.scale.beta, age)
         return mean._replace(params=step.tidy(x, state.inner))
 
 

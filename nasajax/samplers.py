@@ -210,7 +210,7 @@ def _own(values: Any) -> jax.Array:
     if isinstance(values, jax.Array):
         return values
     with jax.ensure_compile_time_eval():
-        return jax.device_put(values, may_alias=False)
+        return jax.device_put(values, may_alias=False).block_until_ready()
 
 
 def markov(step: Callable[[Tree, Tree, jax.Array], tuple[Tree, Tree]], state: Tree) -> Markov:

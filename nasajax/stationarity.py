@@ -26,7 +26,10 @@ def gap(region: Set, x: Tree, gradient: Tree) -> jax.Array:
     if not region.bounded:
         return jnp.array(jnp.inf, _trees.square(x).dtype)
     vertex, _ = region.vertex(gradient, region.vertex_hint(x), 0.0)
-    return jnp.maximum(_trees.dot(gradient, _trees.sub(x, vertex)), 0)
+    terms = jax.tree.map(lambda g, a, b: g * (a - b), gradient, x, vertex)
+    # Terms that cancel to nothing prove no more than their rounding allows.
+    rounding = _trees.total(jax.tree.map(lambda t: jnp.finfo(t.dtype).eps / 2 * jnp.abs(t), terms))
+    return jnp.maximum(_trees.total(terms), rounding)
 
 
 def stationarity(region: Set, x: Tree, gradient: Tree) -> jax.Array:

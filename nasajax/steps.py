@@ -195,10 +195,9 @@ class Proximal(Node):
         self.finder = finder
 
     @property
-    def work(self) -> int:
-        """A rough count of one step's operations for each parameter."""
+    def costly(self) -> bool:
         parts = jax.tree.leaves(self.finder, is_leaf=lambda node: getattr(node, "costly", False))
-        return 1000 if any(isinstance(part, Set) for part in parts) else 8
+        return any(isinstance(part, Set) for part in parts)
 
     def start(self, x: Tree) -> tuple[Tree, Tree]:
         return self.finder.start(x)
@@ -206,8 +205,11 @@ class Proximal(Node):
     def move(
         self, x: Tree, z: Tree, state: Tree, tau: Scalar, beta: Scalar, k: Scalar
     ) -> tuple[Tree, Tree]:
-        u, state = self.finder.find(_trees.sub(x, _trees.scale(1 / beta, z)), x, state, k)
-        return _trees.toward(x, u, jnp.where(k < 0, 0, tau)), state
+        def move() -> tuple[Tree, Tree]:
+            u, found = self.finder.find(_trees.sub(x, _trees.scale(1 / beta, z)), x, state, k)
+            return _trees.toward(x, u, jnp.where(k < 0, 0, tau)), found
+
+        return jax.lax.cond(k < 0, lambda: (x, state), move) if self.costly else move()
 
     def tidy(self, x: Tree, state: Tree) -> Tree:
         return self.finder.tidy(x, state)[0]

@@ -118,7 +118,7 @@ def test_float32_stays_feasible_at_any_scale(name):
         assert violation(name, region.lmo(moved)) < 1e-5
         if name not in ORACLE_ONLY and np.abs(moved).max() < 1e20:
             assert violation(name, region.project(moved)) < 1e-5
-    value = np.sum(point * region.lmo(point))
+    value = float(np.sum(point * region.lmo(point)))
     for factor in (1e25, 1e-25):
         assert np.sum(point * region.lmo(point * factor)) == pytest.approx(value, rel=1e-5)
 

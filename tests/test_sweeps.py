@@ -65,7 +65,7 @@ def test_new_numbers_and_data_compile_nothing(compilations):
 
     first, other_key = study(KEY, returns(seed=0), 0.1, [1.0, 2.0]), jax.random.key(1)
     with compilations() as seen:
-        second = study(other_key, returns(seed=1), 0.2, [3, 4])
+        second = study(other_key, returns(seed=1), 0.2, [3.0, 4.0])
     assert not seen and not np.allclose(first, second)
 
 

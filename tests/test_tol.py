@@ -30,7 +30,7 @@ def test_a_long_table_takes_few_passes(x64):
     assert found.status == nj.Status.CONVERGED and found.passes < 12
     covariance, x = np.cov(table.T, bias=True), np.asarray(found.params)
     gradient = 0.3 * covariance @ x / np.sqrt(x @ covariance @ x) - table.mean(0)
-    assert gradient @ x - gradient.min() == pytest.approx(found.gap, abs=1e-15)
+    assert gradient @ x - gradient.min() == pytest.approx(float(found.gap), abs=1e-15)
 
 
 def test_a_sorted_table_that_no_part_represents(x64):
@@ -58,7 +58,7 @@ def test_a_non_convex_problem_against_scipy(box, x64):
 
 
 def test_a_tolerance_beyond_float32_is_reported_as_missed():
-    found = nj.solve(nj.problems.mean_deviation(returns(), 0.3), EQUAL, KEY, 1000, constraint=None or SIMPLEX, tol=1e-14)
+    found = nj.solve(nj.problems.mean_deviation(returns(), 0.3), EQUAL, KEY, 1000, constraint=SIMPLEX, tol=1e-14)
     assert found.status == nj.Status.NOT_CONVERGED and 1e-14 < found.stationarity < 1e-5
     assert "float64" in repr(found)
 

@@ -39,9 +39,10 @@ class Problem:
     def levels(self, kind):
         def make(i):
             def sample(key):
-                e = 0.3 * jax.random.normal(key, (DIM,))
-                jax.debug.callback(lambda e: self.seen[i].append(np.array(e)), e, ordered=True)
-                return e
+                # Whole numbers, since a callback's thread would round floats to 32 bits.
+                n = jax.random.randint(key, (DIM,), -500, 500, jnp.int32)
+                jax.debug.callback(lambda n: self.seen[i].append(np.array(n) / 1e3), n, ordered=True)
+                return n.astype(float) / 1e3
 
             def explicit(x, y, key):
                 e = sample(key)

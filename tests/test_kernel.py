@@ -1,0 +1,74 @@
+"""The loop asks XLA for one kernel. That must change no result, and never fail to compile."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import nasajax as nj
+from nasajax import _kernel
+from tests.common import FIXED, KEY, returns, written_out
+
+MATRIX = np.random.default_rng(0).normal(size=(12, 12)) / 4
+
+
+def everything(x, key):
+    """Uses nearly every operation that the kernel admits."""
+    e = jax.random.normal(jax.random.fold_in(jax.random.split(key)[0], 1), x.shape)
+    y = jnp.concatenate(jnp.split(jnp.pad(x, 1)[::-1][1:-1], 2)) + jnp.stack([e, x]).T.max(1)
+    y = jax.nn.sigmoid(y) + jax.scipy.special.erf(y) + jnp.expm1(jnp.cos(y)) + jnp.log1p(y**2) ** 1.5
+    y = jax.lax.cond(e[0] > 0, jnp.tanh, jnp.sin, y) * jax.lax.rsqrt(1 + jnp.abs(y)) + jnp.floor(e) % 2
+    return MATRIX @ y + jax.nn.logsumexp(y) + e[jnp.argmax(e)] + jnp.sign(e) * jnp.ceil(e).min()
+
+
+LEVELS = {
+    "everything": (everything, True),
+    "sort": (lambda x, key: jnp.sort(x), False),
+    "matrix product": (lambda x, key: (MATRIX @ jnp.outer(x, x)).sum(0), False),
+    "long reduction": (lambda x, key: jnp.sin(x[:, None] * jnp.arange(400) / 400).sum(1), False),
+    "bfloat16": (lambda x, key: jnp.bfloat16(MATRIX) @ x.astype(jnp.bfloat16), False),
+}
+
+
+def is_fused(fn, *args):
+    return "xla_cpu_small_call" in jax.jit(fn).lower(*args).as_text()
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only CPU loops are fused")
+@pytest.mark.parametrize("name", LEVELS)
+def test_only_loops_that_fit_are_fused_and_results_are_unchanged(name, monkeypatch):
+    fn, fits = LEVELS[name]
+    levels = [nj.level(lambda x, _, key: fn(x, key)), nj.level(lambda x, y, _: jnp.mean(y**2))]
+
+    def run(key):
+        return nj.solve(levels, np.full(12, 0.1), key, 20, method=nj.linasa(0.1, 100)).params
+
+    assert is_fused(run, KEY) == fits
+    found = run(KEY)
+    if fits:
+        monkeypatch.setattr(_kernel, "_MAX_ELEMENTS", 0)
+        jax.clear_caches()
+        assert not is_fused(lambda key: run(key), KEY)
+        np.testing.assert_allclose(run(KEY), found, atol=1e-6)
+        jax.clear_caches()
+    assert np.isfinite(found).all()
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only CPU loops are fused")
+def test_the_choice_is_made_again_under_vmap():
+    def run(key):
+        options = {"method": FIXED, "constraint": nj.sets.Simplex()}
+        return nj.solve(written_out(returns(assets=20), 1), np.full(20, 0.05), key, 300, **options).params
+
+    narrow, wide = jax.random.split(KEY, 1000)[:200], jax.random.split(KEY, 1000)
+    assert is_fused(jax.vmap(run), narrow) and not is_fused(jax.vmap(run), wide)
+    np.testing.assert_allclose(jax.vmap(run)(narrow), jax.vmap(run)(wide)[:200], atol=1e-5)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_loop_lowers_for_accelerators(platform):
+    def run(key):
+        return nj.solve(written_out(returns()), np.full(5, 0.2), key, 100, constraint=nj.sets.Simplex()).params
+
+    exported = jax.export.export(jax.jit(jax.vmap(run)), platforms=[platform])(jax.random.split(KEY, 4))
+    assert exported.platforms == (platform,) and exported.out_avals[0].shape == (4, 5)
