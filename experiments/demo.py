@@ -40,7 +40,7 @@ def depths():
         nj.plots.rates(studies, ax=ax).set_title(name)
         for depth, study in studies.items():
             means = {f"N = {n:,}": v for n, v in zip(study.steps, study.means.mean(1), strict=True)}
-            rows[name, depth] = {**means, "slope": study.slope()}
+            rows[name, depth] = {**means, "slope": str(study.slope())}
     show("E V over 32 seeds. The theorem's slope is -0.5 at every depth.", pd.DataFrame.from_dict(rows, orient="index"))
     save(figure, "depths.png")
 

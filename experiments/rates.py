@@ -29,14 +29,14 @@ def study(depth, steps, method, constraint=None):
 
 
 def markov_study(constraint, steps):
-    """The chain of depth 1, tilted by an autoregression whose mean is sin(x) / 2."""
+    """One level of waves, tilted by an autoregression whose mean is sin(x) / 2."""
 
     def step(state, x, key):
         state = 0.8 * state + 0.1 * jnp.sin(x) + 0.3 * jax.random.normal(key, x.shape)
         return state, state
 
     def gradient(x):
-        return nj.problems.sine_chain_gradient(x, 1) + jnp.sin(x) / 2
+        return 4 * nj.problems.sine_chain_gradient(x, 1) + jnp.sin(x) / 2
 
     def loss(x, _, state):
         return jnp.sum(jnp.sin(2 * x) / 2 - jnp.cos(x) + state * x)
@@ -48,14 +48,17 @@ def markov_study(constraint, steps):
 def all_studies():
     # NASA's batch sets a shape, so each of its lengths compiles anew: it gets three.
     methods = {
-        "LiNASA": lambda t: study(t, lengths(3000), nj.linasa(theory=True)),
-        "LiNASA + ICG": lambda t: study(t, lengths(300), nj.linasa(beta=1, theory=True), FULL_ICG),
-        "NASA, b = √N": lambda t: study(t, lengths(100, 3), nj.nasa(theory=True)),
-        "NASA, b = √N, beta = 2T": lambda t: study(t, lengths(100, 3), nj.nasa(beta=2 * t, theory=True)),
+        "LiNASA": lambda t: study(t, lengths(10_000), nj.linasa(theory=True)),
+        "LiNASA + ICG": lambda t: study(t, lengths(1000), nj.linasa(beta=1, theory=True), FULL_ICG),
+        "NASA, b = √N": lambda t: study(t, lengths(300, 3), nj.nasa(theory=True)),
+        "NASA, b = √N, beta = 2T": lambda t: study(t, lengths(300, 3), nj.nasa(beta=2 * t, theory=True)),
         "NASA, b = 1": lambda t: study(t, lengths(1000), nj.nasa(batch=1, theory=True)),
-        "plug-in SGD": lambda t: study(t, lengths(1000), nj.plug_in(theory=True)),
+        "plug-in SGD": lambda t: study(t, lengths(3000), nj.plug_in(theory=True)),
     }
-    studies = {name: {f"T = {t}": run(t) for t in DEPTHS} for name, run in methods.items()}
+    studies = {}
+    for name, run in methods.items():
+        began, studies[name] = time.perf_counter(), {f"T = {t}": run(t) for t in DEPTHS}
+        print(f"{name}: {time.perf_counter() - began:.0f} s", flush=True)
     studies["Markov data"] = {
         "projected": markov_study(BALL, lengths(1000)),
         "ICG": markov_study(FULL_ICG, lengths(300)),
@@ -80,7 +83,7 @@ def main():
             table = found.table()
             rows[method, case] = {
                 "N": f"{found.steps[0]:,} to {found.steps[-1]:,}",
-                "steps": found.slope(),
+                "steps": str(found.slope()),
                 "samples": found.slope("samples").value,
                 "lmo calls": found.slope("oracle_calls").value if found.oracle_calls.all() else np.nan,
                 **{q: np.polyfit(np.log(found.steps), np.log(table[q]), 1)[0] for q in ("q95", "q99")},

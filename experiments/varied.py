@@ -56,9 +56,9 @@ def deep():
     def error(x):
         for _ in range(7):
             x = x + np.sin(np.roll(x, 1)) / 16
-        return np.sum(np.sin(2 * x) / 2 - np.cos(x) + 3 * 3**0.5 / 4)
+        return np.sum(np.sin(2 * x) / 2 - np.cos(x) + 3 * 3**0.5 / 4) / 4
 
-    return Problem(nj.problems.sine_chain(8, value_noise=0.3), np.full(4, 0.25), error, 3.0)
+    return Problem(nj.problems.sine_chain(8, value_noise=0.3), np.full(4, 0.25), error, 1.0)
 
 
 def himmelblau():

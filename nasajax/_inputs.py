@@ -75,10 +75,11 @@ def array(
     dtype = jax.dtypes.canonicalize_dtype(dtype) if narrow else dtype
     with np.errstate(over="ignore"):
         values = given.astype(dtype, copy=False)
-    if inexact or floating:
-        good = (~np.isnan(values) if infinite else np.isfinite(values)) | (not finite)
-    else:
+    good: Any = np.True_
+    if not (inexact or floating):
         good = values == given
+    elif finite and not _surely_finite(values):
+        good = ~np.isnan(values) if infinite else np.isfinite(values)
     if not good.all():
         index = np.unravel_index(np.argmin(good), good.shape)
         where = f" at {_place(source, index)}" if index else ""
@@ -87,6 +88,12 @@ def array(
             mend = f"That does not fit {dtype}: rescale it, or set jax_enable_x64."
         raise ValueError(f"{name} holds {given[index]}{where}. {mend}")
     return source if isinstance(source, jax.Array) and source.dtype == dtype else values
+
+
+def _surely_finite(values: np.ndarray) -> bool:
+    """One quick pass, with no array of flags as long as the table."""
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite(values.sum()))
 
 
 def arrays(tree: Tree, name: str, **options: bool) -> Tree:

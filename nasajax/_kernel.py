@@ -1,4 +1,4 @@
-"""Has XLA compile a small CPU loop as one kernel.
+"""Steers how XLA compiles a small loop. Nothing here changes a result.
 
 XLA's CPU runtime launches a kernel per operation, and on short vectors the launches cost five
 times the arithmetic. XLA can compile a whole loop as one function, and does so by itself under
@@ -27,11 +27,20 @@ _PLAIN = frozenset(
     """abs add add_any and argmax argmin bitcast_convert_type broadcast_in_dim ceil clamp
     concatenate convert_element_type copy cos div dot_general dynamic_update_slice eq erf erf_inv
     exp expm1 floor ge gt integer_pow iota is_finite le log log1p logistic lt max min mul ne neg
-    not or pad pow random_bits random_fold_in random_split random_unwrap random_wrap reduce_and
+    mulhi not or pad pow random_bits random_fold_in random_split random_unwrap random_wrap reduce_and
     reduce_max reduce_min reduce_or reduce_sum rem reshape rev rsqrt select_n shift_left
     shift_right_logical sign sin split sqrt square stack stop_gradient sub tanh unstack
     xor""".split()
 )
+
+
+def once(tree: Tree) -> Tree:
+    """Has a value computed once, by dividing it by 1 in a way that XLA cannot see through.
+
+    XLA copies cheap arithmetic into each of its users, whatever `optimization_barrier` says. Along
+    a chain of levels that makes compiling and running quadratic in depth. It copies no division.
+    """
+    return jax.tree.map(lambda v: jax.lax.div(v, jnp.where((v > 2) & (v < 1), v, 1)), tree)
 
 
 def _fits(equation: Any) -> bool:
@@ -74,14 +83,20 @@ def scan(step: Callable[..., Tree], fixed: Tree, carry: Tree, rows: Tree) -> tup
         body = _kernel(traced_once) if fused else traced_once
         return jax.lax.scan(functools.partial(body, fixed), carry, rows)
 
-    if jax.default_backend() != "cpu":
-        return loop(False, fixed, carry, rows)
     return _fused_if_it_fits(loop)(fixed, carry, rows)
 
 
+def call(fn: Callable[..., Tree], *args: Tree) -> Tree:
+    """`fn(*args)`, which must close over no traced value, for use in a loop that is not ours."""
+    return _fused_if_it_fits(lambda _, *args: fn(*args))(*args)
+
+
 def _fused_if_it_fits(loop: Callable[..., Tree]) -> Callable[..., Tree]:
+    if jax.default_backend() != "cpu":
+        return functools.partial(loop, False)
+
     @jax.custom_batching.custom_vmap
-    def call(*args: Tree) -> Tree:
+    def decide(*args: Tree) -> Tree:
         fused = jax.jit(functools.partial(loop, True))
         if not all(map(_fits, equations(fused.trace(*args).jaxpr.jaxpr))):
             return loop(False, *args)
@@ -89,7 +104,7 @@ def _fused_if_it_fits(loop: Callable[..., Tree]) -> Callable[..., Tree]:
         keep = jax.lax.optimization_barrier
         return keep(_kernel(lambda *args: keep((fused(*args), args)))(*args))[0]
 
-    @call.def_vmap
+    @decide.def_vmap
     def batch(_: int, batched: Tree, *args: Tree) -> tuple[Tree, Tree]:
         # vmap changes both the sizes and the operations, so decide again.
         axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
@@ -98,4 +113,4 @@ def _fused_if_it_fits(loop: Callable[..., Tree]) -> Callable[..., Tree]:
         )(*args)
         return results, jax.tree.map(lambda _: True, results)
 
-    return call
+    return decide

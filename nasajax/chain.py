@@ -12,6 +12,7 @@ import numpy as np
 
 from nasajax import _trees
 from nasajax._staging import Staged, stage
+from nasajax._kernel import once
 from nasajax._trees import Node, Scalar, Tree, describe
 from nasajax.levels import Level, oracle, push
 from nasajax.samplers import Markov, Minibatch, Sampler, Unused, random_words
@@ -125,7 +126,7 @@ class Chain(Node):
         linears, y = [], None
         for i, (link, sample) in enumerate(zip(self.links, samples, strict=True)):
             linears.append(Linear(*jax.vjp(functools.partial(link, sample=sample), params, y)))
-            y = _trees.select(fresh, self.admit(i, linears[-1].value), values[i])
+            y = once(_trees.select(fresh, self.admit(i, linears[-1].value), values[i]))
         return linears
 
 
@@ -134,6 +135,7 @@ def chain_rule(linears: Sequence[Linear]) -> Tree:
     cotangent, parts = jnp.ones_like(linears[-1].value), []
     for linear in reversed(linears):
         direct, cotangent = linear.pull(cotangent)
+        cotangent=once(cotangent)
         parts.append(direct)
     return functools.reduce(_trees.add, parts)
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from nasajax import _trees
+from nasajax._kernel import once
 from nasajax._trees import Node, Scalar, Tree
 from nasajax.chain import Chain, chain_rule
 
@@ -55,7 +56,7 @@ class MovingAverage(Node):
             new = _trees.toward(w, linear.value, tau)
             if self.linearized:
                 new = _trees.add(new, linear.push(dx, dy))
-            updated.append(chain.admit(i, new))
+            updated.append(once(chain.admit(i, new)))
             dy = _trees.scale(~fresh, _trees.sub(updated[-1], w))
         return tuple(updated), Sampled(linears[-1].value, chain_rule(linears))
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from nasajax import _trees, estimators, tuning
+from nasajax._kernel import once
 from nasajax._trees import Node, Scalar, Tree
 from nasajax.chain import bind
 from nasajax.estimators import Estimate, Sampled
@@ -127,7 +128,7 @@ class Iteration(Node):
         else:
             values, sampled = track(samples)
         gradient = sampled.gradient if scale is None else tuning.clip(scale, sampled.gradient, inputs.age)
-        estimate = Estimate(values[:-1], values[-1], _trees.toward(old.gradient, gradient, tau))
+        estimate = Estimate(values[:-1], values[-1], once(_trees.toward(old.gradient, gradient, tau)))
         if scale is not None:
             scale = tuning.adapt(scale, x, dx, gradient, estimate, inputs.tau, inputs.age)
         return state._replace(params=moved, estimate=estimate, chains=chains, scale=scale), sampled
@@ -137,7 +138,7 @@ def finite(state: Iterate) -> jax.Array:
     # 0 * v is NaN exactly when v is not finite, and one sum then checks many arrays.
     x, (values, objective, z) = state.params, state.estimate
     both = jax.tree.map(lambda a, b: 0 * a + b * b, x, z)
-    return jnp.isfinite(_trees.total((both, _trees.scale(0, (values, objective, state.scale)))))
+    return jnp.isfinite(once(_trees.total((both, _trees.scale(0, (values, objective, state.scale))))))
 
 
 def commit(old: Iterate, new: Iterate, good: Scalar, counted: Scalar = True) -> Iterate:

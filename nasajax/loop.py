@@ -96,7 +96,7 @@ def _step(fixed: tuple[Loop, Scalar], carry: tuple[Iterate, Tree], row: Any) -> 
     """The scan body."""
     (loop, healthy), (old, kept), (inputs, prepared, wanted, due) = fixed, carry, row
     moved, inner = loop.iteration.move(old, inputs)
-    new, sampled = loop.iteration.observe(old._replace(inner=inner), moved, inputs)
+    new, sampled = loop.iteration.observe(old._replace(inner=inner), _kernel.once(moved), inputs)
 
     good, counted = finite(new), wanted & healthy
     kept = _trees.select(good & counted, loop.output.update(kept, old, new, prepared), kept)

@@ -116,9 +116,9 @@ def rate_study(
         return lyapunov(region, x, z, gradient(x))
 
     def study(n: int) -> tuple[Any, ...]:
-        # Stretches of one step come first, so that there are as many at every length.
+        # Each stretch gets one step and a geometric share of the rest.
         count = min(_STRATA, lengths[0])
-        ends = np.maximum(np.geomspace(n**0.25, n, count).round(), np.arange(1, count + 1))
+        ends = np.geomspace(1, n - count + 1, count + 1)[1:].round() + np.arange(count)
         widths = np.diff(ends, prepend=0)
         middles = (ends - widths // 2).astype(int)
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from nasajax import _inputs
 from nasajax._staging import Staged, stage
+from nasajax._kernel import once
 from nasajax._trees import Node, Scalar, Tree, abstract, cast, describe
 
 _USER_KEYS = "threefry2x32"  # The one generator that every `jax.random` function accepts.
@@ -28,9 +29,8 @@ def random_words(key: jax.Array, number: Scalar, count: int) -> jax.Array:
     data = jax.random.key_data(key)
     stream = jax.random.wrap_key_data(jnp.resize(data, 2), impl="philox4x32")
     stream = functools.reduce(jax.random.fold_in, [*data[2:], number], stream)
-    # Without the barriers XLA copies the generator into each user of its words.
-    words = jax.random.bits(jax.lax.optimization_barrier(stream), (count,), jnp.uint32)
-    return jax.lax.optimization_barrier(words)
+    stream = jax.random.wrap_key_data(once(jax.random.key_data(stream)), impl="philox4x32")
+    return once(jax.random.bits(stream, (count,), jnp.uint32))
 
 
 def _user_key(words: jax.Array) -> jax.Array:
@@ -209,8 +209,12 @@ def minibatch(data: Tree, size: int) -> Minibatch:
 def _own(values: Any) -> jax.Array:
     if isinstance(values, jax.Array):
         return values
+    # JAX adopts an aligned buffer as it is, and NumPy fills one ten times as fast as JAX would.
+    room = np.empty(values.nbytes + 64, np.uint8)
+    copy = np.ndarray(values.shape, values.dtype, room, offset=-room.ctypes.data % 64)
+    copy[...] = values
     with jax.ensure_compile_time_eval():
-        return jax.device_put(values, may_alias=False).block_until_ready()
+        return jax.device_put(copy)
 
 
 def markov(step: Callable[[Tree, Tree, jax.Array], tuple[Tree, Tree]], state: Tree) -> Markov:

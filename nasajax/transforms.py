@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nasajax import _inputs, _trees
+from nasajax import _inputs, _kernel, _trees
 from nasajax._trees import Tree
 from nasajax.chain import as_levels
 from nasajax.estimators import Estimate
@@ -94,7 +94,7 @@ def _transformation(
         if state.chains is None:
             state = _start(iteration, params)
         key = jax.random.key(0) if key is None else _inputs.random_key(key)
-        return _update(iteration, updates, state, params, key, given, whole)
+        return _compiled_update(whole, iteration, updates, state, params, key, given)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -119,9 +119,13 @@ def _given(samples: Any, levels: Sequence[Any]) -> tuple[Tree, ...] | None:
 _start = jax.jit(Iteration.start)
 
 
-@functools.partial(jax.jit, static_argnums=6)
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled_update(whole: bool, *args: Tree) -> tuple[Tree, Iterate]:
+    return _kernel.call(functools.partial(_update, whole), *args)
+
+
 def _update(
-    iteration: Iteration, updates: Tree, old: Iterate, params: Tree, key: Any, given: Any, whole: bool
+    whole: bool, iteration: Iteration, updates: Tree, old: Iterate, params: Tree, key: Any, given: Any
 ) -> tuple[Tree, Iterate]:
     # The state holds the previous parameters, since Adam or clipping may have changed our update.
     x, fresh = _trees.widen(params), old.iteration == old.skipped

@@ -21,13 +21,13 @@ def _inner(y: jax.Array, depth: int) -> jax.Array:
 
 def _outer(y: jax.Array) -> jax.Array:
     # Noise in y blurs the second wave more than the first, which moves the plug-in's minimum.
-    return jnp.sum(jnp.sin(2 * y) / 2 - jnp.cos(y))
+    return jnp.sum(jnp.sin(2 * y) / 2 - jnp.cos(y)) / 4
 
 
 def sine_chain(
-    depth: int, dim: int = 4, value_noise: Scalar = 1.0, jacobian_noise: Scalar = 0.25
+    depth: int, dim: int = 4, value_noise: Scalar = 0.7, jacobian_noise: Scalar = 0.25
 ) -> list[Level]:
-    """`depth` - 1 levels y + sin(roll(y, 1)) / (2 depth), under sum(sin(2y) / 2 - cos(y)).
+    """`depth` - 1 levels y + sin(roll(y, 1)) / (2 depth), under sum(sin(2y) / 2 - cos(y)) / 4.
 
     Every level adds noise to each entry of its value, and other noise to its Jacobian's diagonal.
     The noise is drawn from a fixed table of normal numbers with mean exactly zero.
@@ -45,7 +45,7 @@ def sine_chain(
         y = x if y is None else y
         # The second term is zero, but its derivative is not.
         noise = value_noise * rows[0, 0] + jacobian_noise * rows[0, 1] * (y - jax.lax.stop_gradient(y))
-        return _outer(y) + noise.sum() if last else _inner(y, depth) + noise
+        return _outer(y) + noise.sum() / 4 if last else _inner(y, depth) + noise
 
     return [level(functools.partial(noisy, i == depth - 1), minibatch(table, 1)) for i in range(depth)]
 
