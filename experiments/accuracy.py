@@ -23,29 +23,47 @@ def portfolio(table, aversion, semi):
     start, simplex = np.full(table.shape[1], 1 / table.shape[1]), nj.sets.Simplex()
 
     def fit(counts=None):
-        return next(itertools.islice(references.accelerated(table, aversion, semi, counts), 400, None))
+        return next(
+            itertools.islice(references.accelerated(table, aversion, semi, counts), 400, None)
+        )
 
     optimum, equal = references.objective(table, [fit(), start], aversion, semi)
 
     def left(weights):
-        return np.mean(references.objective(table, weights, aversion, semi) - optimum) / (equal - optimum)
+        return np.mean(references.objective(table, weights, aversion, semi) - optimum) / (
+            equal - optimum
+        )
 
     def run(key, steps, **options):
         levels = nj.problems.mean_deviation(table, aversion, semi)
-        return nj.solve(levels, start, key, steps, constraint=simplex, progress=False, **options).params
+        return nj.solve(
+            levels, start, key, steps, constraint=simplex, progress=False, **options
+        ).params
 
     # A step draws 16 rows, and the warm-up is 16 steps.
     ours = left(nj.sweep(lambda key: run(key, ROWS_DRAWN // 16 - 16), KEY, SEEDS))
-    exact_fit = left([fit(c) for c in rng.multinomial(ROWS_DRAWN, np.full(len(table), 1 / len(table)), SEEDS)])
+    exact_fit = left(
+        [fit(c) for c in rng.multinomial(ROWS_DRAWN, np.full(len(table), 1 / len(table)), SEEDS)]
+    )
     with jax.enable_x64(True):
         finished = left(run(KEY, 10_000, tol=1e-6))
     longer = left(run(KEY, 200_000))
-    return {"ours": ours, "exact fit": exact_fit, "ratio": ours / exact_fit, "200,000 steps": longer, "tol=1e-6": finished}
+    return {
+        "ours": ours,
+        "exact fit": exact_fit,
+        "ratio": ours / exact_fit,
+        "200,000 steps": longer,
+        "tol=1e-6": finished,
+    }
 
 
 def portfolios(folder):
     names = ("sp500_20", "ftse100_64", "french49")
-    tables = {n: pd.read_csv(folder / f"{n}.csv", index_col=0) for n in names} if folder else {names[0]: sp500()}
+    tables = (
+        {n: pd.read_csv(folder / f"{n}.csv", index_col=0) for n in names}
+        if folder
+        else {names[0]: sp500()}
+    )
     cases = itertools.product(tables, ("std", "semi"), (1, 0.2))
     rows = {(n, risk, a): portfolio(tables[n], a, risk == "semi") for n, risk, a in cases}
     table = pd.DataFrame.from_dict(rows, orient="index")
@@ -55,11 +73,16 @@ def portfolios(folder):
 
 def against_tuning(problem, steps=10_000):
     def run(key, method=None):
-        found = nj.solve(problem.levels, problem.start, key, steps, method=method, constraint=problem.constraint)
+        found = nj.solve(
+            problem.levels, problem.start, key, steps, method=method, constraint=problem.constraint
+        )
         return jnp.stack([found.params, jnp.where(found.ok, found.state.params, jnp.nan)])
 
     def tuned(key, schedule, beta):
-        return run(key, nj.linasa(lambda k: jnp.minimum(schedule[0] * (k + 10.0) ** -schedule[1], 0.5), beta))
+        return run(
+            key,
+            nj.linasa(lambda k: jnp.minimum(schedule[0] * (k + 10.0) ** -schedule[1], 0.5), beta),
+        )
 
     def errors(fn, key, seeds, **axes):
         return varied.mean_error(problem, np.moveaxis(nj.sweep(fn, key, seeds, **axes), -2, 0))
@@ -75,20 +98,34 @@ def against_tuning(problem, steps=10_000):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="any of: portfolios, varied, coverage")
-    parser.add_argument("--data", type=pathlib.Path, help="a folder with sp500_20.csv, ftse100_64.csv and french49.csv")
+    parser.add_argument(
+        "--data",
+        type=pathlib.Path,
+        help="a folder with sp500_20.csv, ftse100_64.csv and french49.csv",
+    )
     options = parser.parse_args()
     parts = options.parts or ["portfolios", "varied", "coverage"]
     if "portfolios" in parts:
         portfolios(options.data)
     if "varied" in parts:
         rows = {make.__name__: against_tuning(make()) for make in varied.PROBLEMS}
-        show("Mean F - min F after 10,000 steps, on fresh seeds", pd.DataFrame.from_dict(rows, orient="index"))
+        show(
+            "Mean F - min F after 10,000 steps, on fresh seeds",
+            pd.DataFrame.from_dict(rows, orient="index"),
+        )
     if "coverage" in parts:
         rows = {}
         for steps, depth in itertools.product((2000, 20_000), (1, 2, 3)):
-            for name, row in zip(("coverage", "width / ideal"), coverage.measure(depth, steps, 1000), strict=True):
-                rows[steps, f"T = {depth}", name] = dict(zip(("x1", "x2", "x3", "min F"), row, strict=True))
-        show("Nominal 95% intervals over 1,000 replications", pd.DataFrame.from_dict(rows, orient="index"))
+            for name, row in zip(
+                ("coverage", "width / ideal"), coverage.measure(depth, steps, 1000), strict=True
+            ):
+                rows[steps, f"T = {depth}", name] = dict(
+                    zip(("x1", "x2", "x3", "min F"), row, strict=True)
+                )
+        show(
+            "Nominal 95% intervals over 1,000 replications",
+            pd.DataFrame.from_dict(rows, orient="index"),
+        )
 
 
 if __name__ == "__main__":

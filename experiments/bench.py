@@ -29,7 +29,9 @@ def make_levels(table):
     return [
         nj.level(lambda x, _, r: jnp.mean(r @ x), rows),
         nj.level(lambda x, m, r: (m, jnp.mean((m - r @ x) ** 2)), rows),
-        nj.level(lambda x, y, _: jnp.sqrt(y[1]) - y[0], domain=lambda y: (y[0], jnp.maximum(y[1], 1e-4))),
+        nj.level(
+            lambda x, y, _: jnp.sqrt(y[1]) - y[0], domain=lambda y: (y[0], jnp.maximum(y[1], 1e-4))
+        ),
     ]
 
 
@@ -37,7 +39,9 @@ def fused_c(folder, assets):
     """Nanoseconds per step on one core."""
     with tempfile.TemporaryDirectory() as scratch:
         flags = ["-O3", "-march=native", "-ffast-math", f"-DASSETS={assets}"]
-        subprocess.run(["cc", *flags, folder / "one_core.c", "-lm", "-o", f"{scratch}/run"], check=True)
+        subprocess.run(
+            ["cc", *flags, folder / "one_core.c", "-lm", "-o", f"{scratch}/run"], check=True
+        )
         return min(float(subprocess.check_output(f"{scratch}/run").split()[0]) for _ in range(2))
 
 
@@ -47,7 +51,9 @@ def calls(table):
 
     def run(key, beta, steps):
         method = None if beta is None else nj.linasa(steps**-0.5, beta)
-        return nj.solve(levels, start, key, steps, method=method, constraint=SIMPLEX, progress=False).params
+        return nj.solve(
+            levels, start, key, steps, method=method, constraint=SIMPLEX, progress=False
+        ).params
 
     @jax.jit
     def optax_loop(key):
@@ -64,8 +70,18 @@ def calls(table):
     yield "solve, short", 1, 1000, lambda: run(KEY, 3.0, 1000)
     yield "solve, no settings", 1, 50_000, lambda: run(KEY, None, 50_000)
     yield "as_optax in a scan", 1, 50_000, lambda: optax_loop(KEY)
-    yield "sweep", 256, 4000, lambda: sweep(functools.partial(run, steps=4000), seeds=SEEDS, beta=BETAS)
-    yield "sweep, 8 runs", 8, 20_000, lambda: sweep(functools.partial(run, steps=20_000), seeds=1, beta=BETAS)
+    yield (
+        "sweep",
+        256,
+        4000,
+        lambda: sweep(functools.partial(run, steps=4000), seeds=SEEDS, beta=BETAS),
+    )
+    yield (
+        "sweep, 8 runs",
+        8,
+        20_000,
+        lambda: sweep(functools.partial(run, steps=20_000), seeds=1, beta=BETAS),
+    )
 
 
 def compare(assets, folder):
@@ -81,11 +97,18 @@ def compare(assets, folder):
         if runs == 1:
             return best_of(functools.partial(jax.jit(one), table, KEY, 3.0), 4)
         many = jax.jit(jax.vmap(one, (None, 0, 0)))
-        return best_of(functools.partial(many, table, jax.random.split(KEY, runs), np.resize(BETAS, runs)))
+        return best_of(
+            functools.partial(many, table, jax.random.split(KEY, runs), np.resize(BETAS, runs))
+        )
 
     for name, runs, steps, call in calls(table):
         first, warm = seconds(call), best_of(call, 5)
-        row = {"assets": assets, "call": name, "compile s": first - warm, "ns/step": warm * 1e9 / runs / steps}
+        row = {
+            "assets": assets,
+            "call": name,
+            "compile s": first - warm,
+            "ns/step": warm * 1e9 / runs / steps,
+        }
         if folder:
             row["plain JAX ns"] = baseline(runs, steps) * 1e9 / runs / steps
             row["× plain JAX"] = row["plain JAX ns"] / row["ns/step"]
@@ -103,26 +126,40 @@ def compile_times():
         keys = [nj.level(keyed)] * (depth - 1) + [nj.level(lambda x, y, _: y @ y)]
 
         def run(key, levels):
-            return nj.solve(levels, np.ones(4), key, 100, method=nj.linasa(theory=True), progress=False).params
+            return nj.solve(
+                levels, np.ones(4), key, 100, method=nj.linasa(theory=True), progress=False
+            ).params
 
         yield {
             "depth": depth,
             "solve": seconds(functools.partial(run, KEY, table)),
             "solve, keys": seconds(functools.partial(run, KEY, keys)),
-            "sweep": seconds(functools.partial(nj.sweep, functools.partial(run, levels=table), KEY, SEEDS)),
+            "sweep": seconds(
+                functools.partial(nj.sweep, functools.partial(run, levels=table), KEY, SEEDS)
+            ),
         }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--baselines", type=pathlib.Path, default="../shared/baselines", help="the folder with plain_jax.py and one_core.c")
+    parser.add_argument(
+        "--baselines",
+        type=pathlib.Path,
+        default="../shared/baselines",
+        help="the folder with plain_jax.py and one_core.c",
+    )
     folder = parser.parse_args().baselines
     if not folder.is_dir():
         print(f"There are no baselines in {folder}, so no ratios are shown.")
         folder = None
     print(f"JAX {jax.__version__} on {jax.default_backend()}, {os.cpu_count()} cores")
     rows = [row for assets in (20, 200) for row in compare(assets, folder)]
-    show("Warm time for each step of each run", pd.DataFrame(rows), index=False, float_format="{:,.1f}".format)
+    show(
+        "Warm time for each step of each run",
+        pd.DataFrame(rows),
+        index=False,
+        float_format="{:,.1f}".format,
+    )
     show("Seconds for a first call, by depth", pd.DataFrame(compile_times()), index=False)
 
 

@@ -38,7 +38,9 @@ def best_of(fn, repeats=3):
 
 
 def show(title, frame, **options):
-    print(f"\n{title}\n{frame.to_string(**{'float_format': '{:.3g}'.format, **options})}", flush=True)
+    print(
+        f"\n{title}\n{frame.to_string(**{'float_format': '{:.3g}'.format, **options})}", flush=True
+    )
 
 
 def save(figure, name):

@@ -23,7 +23,10 @@ def make_levels(depth):
         return jnp.sum(CURVATURE * (jnp.exp(y - OPTIMUM) - y) + e[0] * y) + e[1, 0]
 
     # A sampler each, so that no sample is reused and the ideal below is the true floor.
-    return [nj.level(fn, lambda key: jax.random.normal(key, (2, 3))) for fn in [inner] * (depth - 1) + [outer]]
+    return [
+        nj.level(fn, lambda key: jax.random.normal(key, (2, 3)))
+        for fn in [inner] * (depth - 1) + [outer]
+    ]
 
 
 def measure(depth, steps, replications):
@@ -32,7 +35,9 @@ def measure(depth, steps, replications):
 
     def run(key):
         found = nj.solve(levels, OPTIMUM - 2, key, steps, confidence=0.95, record=None)
-        return [jnp.append(*side) for side in zip(found.interval, found.objective_interval, strict=True)]
+        return [
+            jnp.append(*side) for side in zip(found.interval, found.objective_interval, strict=True)
+        ]
 
     lower, upper = np.asarray(nj.sweep(run, jax.random.key(depth), replications))
     truth = np.append(OPTIMUM, LEAST)

@@ -15,10 +15,14 @@ KEY = jax.random.key(0)
 def portfolio():
     returns = sp500()
     levels, start = nj.problems.mean_deviation(returns, risk_aversion=1.0), np.full(20, 0.05)
-    solution = nj.solve(levels, start, KEY, 100_000, constraint=nj.sets.Simplex(), record="answer", progress=False)
+    solution = nj.solve(
+        levels, start, KEY, 100_000, constraint=nj.sets.Simplex(), record="answer", progress=False
+    )
     exact, optimum = references.conic(returns, 1.0)
 
-    weights = pd.DataFrame({"equal": start, "nasajax": solution.params, "exact (cvxpy)": exact}, returns.columns)
+    weights = pd.DataFrame(
+        {"equal": start, "nasajax": solution.params, "exact (cvxpy)": exact}, returns.columns
+    )
     values = references.objective(returns, weights.T, 1.0)
     weights = weights[exact > 1e-4].copy()
     weights.loc["objective, %"] = 100 * values
@@ -41,7 +45,10 @@ def depths():
         for depth, study in studies.items():
             means = {f"N = {n:,}": v for n, v in zip(study.steps, study.means.mean(1), strict=True)}
             rows[name, depth] = {**means, "slope": str(study.slope())}
-    show("E V over 32 seeds. The theorem's slope is -0.5 at every depth.", pd.DataFrame.from_dict(rows, orient="index"))
+    show(
+        "E V over 32 seeds. The theorem's slope is -0.5 at every depth.",
+        pd.DataFrame.from_dict(rows, orient="index"),
+    )
     save(figure, "depths.png")
 
 

@@ -32,7 +32,11 @@ class Task:
 
     def add(self, name, fn, first=False):
         found = []
-        took = seconds(lambda: found.append(fn()) or found) if first else best_of(lambda: found.append(fn()) or found)
+        took = (
+            seconds(lambda: found.append(fn()) or found)
+            if first
+            else best_of(lambda: found.append(fn()) or found)
+        )
         self.rows.append({"method": name, "seconds": took, "gap left": self.left(found[-1])})
 
     def solve(self, levels, steps, tol=None):
@@ -46,15 +50,26 @@ class Task:
         """The rival is stopped at the first iterate that is good enough, at no charge for knowing."""
         path = itertools.islice(references.accelerated(table, AVERSION, True), 60)
         count = next((i for i, x in enumerate(path) if self.left(x) <= accuracy), 25)
-        self.add(name, lambda: next(itertools.islice(references.accelerated(table, AVERSION, True), count, None)))
+        self.add(
+            name,
+            lambda: next(
+                itertools.islice(references.accelerated(table, AVERSION, True), count, None)
+            ),
+        )
 
 
 def precise(rows, assets):
     with jax.enable_x64(True):
         task = Task(rows, assets, np.float64)
-        task.add("nasajax, tol=1e-4, first call", lambda: task.solve(task.levels(), 10_000, 1e-4), first=True)
+        task.add(
+            "nasajax, tol=1e-4, first call",
+            lambda: task.solve(task.levels(), 10_000, 1e-4),
+            first=True,
+        )
         task.add("nasajax, tol=1e-4, warm", lambda: task.solve(task.levels(), 10_000, 1e-4))
-    task.add("cvxpy with Clarabel", lambda: references.conic(task.table, AVERSION, "semi")[0], first=True)
+    task.add(
+        "cvxpy with Clarabel", lambda: references.conic(task.table, AVERSION, "semi")[0], first=True
+    )
     task.add_numpy("accelerated NumPy", task.table, 1e-6)
     show(f"{rows:,} × {assets} in float64, to 1e-6", pd.DataFrame(task.rows), index=False)
 

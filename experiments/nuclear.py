@@ -35,7 +35,9 @@ def completion():
 
     def observe(key):
         places = entries(key, (50_000,))
-        return places, target.ravel()[places] + jax.random.normal(jax.random.fold_in(key, 1), places.shape)
+        return places, target.ravel()[places] + jax.random.normal(
+            jax.random.fold_in(key, 1), places.shape
+        )
 
     levels = [
         nj.level(lambda b, _, seen: jnp.mean((b.ravel()[seen[0]] - seen[1]) ** 2), observe),
@@ -51,7 +53,12 @@ def single_index():
     def observe(key):
         first, second, third = jax.random.split(key, 3)
         places, signs = entries(first, (4, 20_000)), jax.random.rademacher(second, (4, 20_000)) / 2
-        return places, signs, jnp.sum(target.ravel()[places] * signs, 0) ** 2 + 0.3 * jax.random.normal(third, (20_000,))
+        return (
+            places,
+            signs,
+            jnp.sum(target.ravel()[places] * signs, 0) ** 2
+            + 0.3 * jax.random.normal(third, (20_000,)),
+        )
 
     def loss(b, _, seen):
         places, signs, y = seen
@@ -70,15 +77,32 @@ def compare(levels, target, start, betas):
             def error(snapshot):
                 return jnp.mean((snapshot.params - target) ** 2)
 
-            options = {"constraint": constraint, "output": "last", "record": error, "progress": False}
+            options = {
+                "constraint": constraint,
+                "output": "last",
+                "record": error,
+                "progress": False,
+            }
             return nj.solve(levels, start, KEY, steps, method=nj.linasa(*setting), **options)
 
-        paths = {s: np.asarray(run(s, limit).history["value"]) for s in itertools.product((0.2, 0.5, 1.0), betas)}
+        paths = {
+            s: np.asarray(run(s, limit).history["value"])
+            for s in itertools.product((0.2, 0.5, 1.0), betas)
+        }
         goal = goal or min(path.min() for path in paths.values())
-        needed = {s: 1 + int(np.argmax(path <= goal)) for s, path in paths.items() if path.min() <= goal}
+        needed = {
+            s: 1 + int(np.argmax(path <= goal)) for s, path in paths.items() if path.min() <= goal
+        }
         best = min(needed, key=needed.get)
         took = seconds(lambda best=best, needed=needed: run(best, needed[best]).params)
-        yield {"step": name, "tau": best[0], "beta": best[1], "error": goal, "steps": needed[best], "seconds": took}
+        yield {
+            "step": name,
+            "tau": best[0],
+            "beta": best[1],
+            "error": goal,
+            "steps": needed[best],
+            "seconds": took,
+        }
 
 
 def main():

@@ -56,7 +56,9 @@ def error(process, weights):
 def main():
     process = make_process()
     for steps in (10_000, 100_000, 1_000_000):
-        found = nj.sweep(lambda key, n=steps: evaluate(process, key, n).params, jax.random.key(0), 16)
+        found = nj.sweep(
+            lambda key, n=steps: evaluate(process, key, n).params, jax.random.key(0), 16
+        )
         print(f"{steps:>9,} transitions: relative error {error(process, found).mean():.4f}")
 
 

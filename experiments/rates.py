@@ -51,7 +51,9 @@ def all_studies():
         "LiNASA": lambda t: study(t, lengths(10_000), nj.linasa(theory=True)),
         "LiNASA + ICG": lambda t: study(t, lengths(1000), nj.linasa(beta=1, theory=True), FULL_ICG),
         "NASA, b = √N": lambda t: study(t, lengths(300, 3), nj.nasa(theory=True)),
-        "NASA, b = √N, beta = 2T": lambda t: study(t, lengths(300, 3), nj.nasa(beta=2 * t, theory=True)),
+        "NASA, b = √N, beta = 2T": lambda t: study(
+            t, lengths(300, 3), nj.nasa(beta=2 * t, theory=True)
+        ),
         "NASA, b = 1": lambda t: study(t, lengths(1000), nj.nasa(batch=1, theory=True)),
         "plug-in SGD": lambda t: study(t, lengths(3000), nj.plug_in(theory=True)),
     }
@@ -85,12 +87,21 @@ def main():
                 "N": f"{found.steps[0]:,} to {found.steps[-1]:,}",
                 "steps": str(found.slope()),
                 "samples": found.slope("samples").value,
-                "lmo calls": found.slope("oracle_calls").value if found.oracle_calls.all() else np.nan,
-                **{q: np.polyfit(np.log(found.steps), np.log(table[q]), 1)[0] for q in ("q95", "q99")},
+                "lmo calls": found.slope("oracle_calls").value
+                if found.oracle_calls.all()
+                else np.nan,
+                **{
+                    q: np.polyfit(np.log(found.steps), np.log(table[q]), 1)[0]
+                    for q in ("q95", "q99")
+                },
                 "last E V": table["mean"].iloc[-1],
                 "× √N": table["mean"].iloc[-1] * found.steps[-1] ** 0.5,
             }
-    show("Slopes of E V against each cost, and of V's quantiles against steps", pd.DataFrame.from_dict(rows, orient="index"), na_rep="")
+    show(
+        "Slopes of E V against each cost, and of V's quantiles against steps",
+        pd.DataFrame.from_dict(rows, orient="index"),
+        na_rep="",
+    )
 
     constants = [rows["LiNASA", f"T = {t}"]["× √N"] for t in DEPTHS]
     power = np.polyfit(np.log(DEPTHS[1:]), np.log(constants[1:]), 1)[0]

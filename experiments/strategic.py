@@ -36,7 +36,10 @@ def load(path):
 
 
 def logits(params, features):
-    return jnp.tanh(features @ params["weights"]["in"] + params["bias"]) @ params["weights"]["out"] + params["offset"]
+    return (
+        jnp.tanh(features @ params["weights"]["in"] + params["bias"]) @ params["weights"]["out"]
+        + params["offset"]
+    )
 
 
 def respond(params, features, shifts, rounds):
@@ -77,7 +80,9 @@ def train(key, features, labels, aware, wrap):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", help="a CSV of the UCI credit card default data, label last; generated if absent")
+    parser.add_argument(
+        "--data", help="a CSV of the UCI credit card default data, label last; generated if absent"
+    )
     features, labels = load(parser.parse_args().data)
     (seen, held), (seen_labels, held_labels) = (jnp.split(a, [24_000]) for a in (features, labels))
     trainings = {
@@ -101,7 +106,11 @@ def main():
             }
             rows.append({"training": name, **scores})
     summary = pd.DataFrame(rows).groupby("training", sort=False).agg(["mean", "std"])
-    show(f"On held-out borrowers after their best response, over {SEEDS} seeds", summary, float_format="{:.4f}".format)
+    show(
+        f"On held-out borrowers after their best response, over {SEEDS} seeds",
+        summary,
+        float_format="{:.4f}".format,
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Varied problems with known optima. The defaults' constants were not fitted on these."""
+"""Varied problems with known optima. Only `far_start` had a part in fitting the defaults."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -45,11 +45,24 @@ def ill_conditioned():
 
 
 def heavy_tailed():
-    return regression(np.linspace(1, 2, 5), lambda key: 0.2 * jax.random.t(key, 2.5, (5, 5)), np.zeros(5))
+    return regression(
+        np.linspace(1, 2, 5), lambda key: 0.2 * jax.random.t(key, 2.5, (5, 5)), np.zeros(5)
+    )
 
 
 def far_start():
     return regression(np.linspace(0.5, 1, 6), lambda key: 0.2 * normal(6, 6)(key), np.full(6, -1e4))
+
+
+def far_and_flat():
+    """The slope is bounded, so it says nothing of how far there is to go."""
+    levels = [
+        nj.level(lambda x, _, e: x - 2 + e, normal(3)),
+        nj.level(lambda x, y, _: jnp.sum(jnp.logaddexp(2 * y, -y))),
+    ]
+    start = np.array([3e4, -1e3, 50])
+    error = above_minimum(lambda x: np.sum(np.logaddexp(2 * (x - 2), 2 - x)), np.zeros(3))
+    return Problem(levels, start, error, 0.1)
 
 
 def deep():
@@ -79,7 +92,9 @@ def log_sum_exp():
         nj.level(lambda x, y, _: jnp.log(y), domain=lambda y: jnp.maximum(y, 0.05)),
     ]
     start = np.full(6, 0.3)
-    return Problem(levels, start, above_minimum(lambda x: np.log(np.mean(np.exp(rows @ x))), start), 1.0)
+    return Problem(
+        levels, start, above_minimum(lambda x: np.log(np.mean(np.exp(rows @ x))), start), 1.0
+    )
 
 
 def ratio():
@@ -106,7 +121,12 @@ def poisson():
         return xp.mean(xp.exp(rows[0] @ x) - rows[1] * (rows[0] @ x))
 
     levels = [nj.level(lambda x, _, rows: loss(x, rows, jnp), nj.minibatch((features, counts), 4))]
-    return Problem(levels, np.zeros(12), above_minimum(lambda x: loss(x, (features, counts), np), np.zeros(12)), 1.0)
+    return Problem(
+        levels,
+        np.zeros(12),
+        above_minimum(lambda x: loss(x, (features, counts), np), np.zeros(12)),
+        1.0,
+    )
 
 
 def capped():
@@ -117,7 +137,9 @@ def capped():
         nj.level(lambda x, _, e: x * (1 + e[0]) + e[1] / 2, normal(2, 12)),
         nj.level(lambda x, y, _: jnp.sum((y - target) ** 2)),
     ]
-    return Problem(levels, np.full(12, 1 / 12), lambda x: np.sum((x - target) ** 2) - least, 2.0, region)
+    return Problem(
+        levels, np.full(12, 1 / 12), lambda x: np.sum((x - target) ** 2) - least, 2.0, region
+    )
 
 
 def meta_learning():
@@ -128,13 +150,27 @@ def meta_learning():
         return np.sum(np.log(np.cosh(x - 0.3 * slopes * (x - centres) - centres)))
 
     levels = [
-        nj.level(lambda x, _, e: x - 0.3 * (slopes + e[0]) * (x - centres + 2 * e[1]), normal(2, 3, 4)),
+        nj.level(
+            lambda x, _, e: x - 0.3 * (slopes + e[0]) * (x - centres + 2 * e[1]), normal(2, 3, 4)
+        ),
         nj.level(lambda x, y, _: jnp.sum(jnp.logaddexp(y - centres, centres - y))),
     ]
     return Problem(levels, np.full(4, -3.0), above_minimum(objective, np.ones(4)), 1.0)
 
 
-PROBLEMS = (ill_conditioned, heavy_tailed, far_start, deep, himmelblau, log_sum_exp, ratio, poisson, capped, meta_learning)
+PROBLEMS = (
+    ill_conditioned,
+    heavy_tailed,
+    far_start,
+    far_and_flat,
+    deep,
+    himmelblau,
+    log_sum_exp,
+    ratio,
+    poisson,
+    capped,
+    meta_learning,
+)
 
 
 def mean_error(problem, points):

@@ -21,7 +21,9 @@ from nasajax._trees import Tree
 
 # From 4,096 elements XLA hands reductions to a library.
 _MAX_ELEMENTS = 4095
-_CONTROL = frozenset("jit closed_call custom_jvp_call custom_vjp_call scan while cond xla_metadata_value".split())
+_CONTROL = frozenset(
+    "jit closed_call custom_jvp_call custom_vjp_call scan while cond xla_metadata_value".split()
+)
 _LOOKUPS = frozenset("gather dynamic_slice slice squeeze".split())  # May read a large table.
 _PLAIN = frozenset(
     """abs add add_any and argmax argmin bitcast_convert_type broadcast_in_dim ceil clamp

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from nasajax import _trees
-from nasajax._staging import Staged, stage
 from nasajax._kernel import once
+from nasajax._staging import Staged, stage
 from nasajax._trees import Node, Scalar, Tree, describe
 from nasajax.levels import Level, oracle, push
 from nasajax.samplers import Markov, Minibatch, Sampler, Unused, random_words
@@ -110,7 +110,9 @@ class Chain(Node):
         """Returns one step's draws, each level's from words of its own, and a spare word."""
         ends = np.cumsum([link.sampler.words * link.batch for link in self.links])
         *parts, spare = jnp.split(random_words(key, number, int(ends[-1]) + 1), ends)
-        return tuple(link.draw(part) for link, part in zip(self.links, parts, strict=True)), spare[0]
+        return tuple(link.draw(part) for link, part in zip(self.links, parts, strict=True)), spare[
+            0
+        ]
 
     def take(self, drawn: Tree, states: Tree, params: Tree) -> tuple[Tree, Tree]:
         """Returns the samplers' new states, and a sample for each level."""
@@ -135,7 +137,7 @@ def chain_rule(linears: Sequence[Linear]) -> Tree:
     cotangent, parts = jnp.ones_like(linears[-1].value), []
     for linear in reversed(linears):
         direct, cotangent = linear.pull(cotangent)
-        cotangent=once(cotangent)
+        cotangent = once(cotangent)
         parts.append(direct)
     return functools.reduce(_trees.add, parts)
 
@@ -172,7 +174,9 @@ def bind(levels: Any, params: Tree, batch: int = 1, samples: Sequence[Tree] | No
     groups: dict[Any, list[int]] = {}
     for i, (one, link) in enumerate(zip(levels, links, strict=True)):
         if one.sampler.source is not None and link.sampler.size:
-            groups.setdefault((id(one.sampler.source), describe(link.sampler.example())), []).append(i)
+            groups.setdefault(
+                (id(one.sampler.source), describe(link.sampler.example())), []
+            ).append(i)
     return Chain(links, tuple(tuple(group) for group in groups.values() if len(group) > 1))
 
 
@@ -208,7 +212,9 @@ def _link(one: Level, params: Tree, y: Tree, batch: int, given: Tree) -> Link:
         return _trees.cast(inside, y)
 
     if y is None and one.domain is not None:
-        raise ValueError("the innermost level has no y, so no domain; restrict params by constraint=")
+        raise ValueError(
+            "the innermost level has no y, so no domain; restrict params by constraint="
+        )
     wide = _trees.abstract(params, wide=True)
     sampler = one.sampler.bind(wide) if given is None else Unused()
     sample = sampler.example() if given is None else _trees.abstract(given)

@@ -52,7 +52,9 @@ def in_parts(report: Callable[[int], Any], *call: Any) -> Solution:
         while (done := int(run.done)) < until and int(run.state.health.status) == Status.COMPLETED:
             end, began = min((done // loop.block + blocks) * loop.block, until), time.perf_counter()
             run = jax.block_until_ready(_advance(loop, key, run, np.int32(end)))
-            blocks = max(1, int(blocks * min(_SECONDS_PER_PART / (time.perf_counter() - began), 16)))
+            blocks = max(
+                1, int(blocks * min(_SECONDS_PER_PART / (time.perf_counter() - began), 16))
+            )
             report(max(end, 0))
         return run
 
@@ -61,7 +63,12 @@ def in_parts(report: Callable[[int], Any], *call: Any) -> Solution:
 
 @jax.jit
 def _conclude(
-    loop: Loop, params: Tree, run: Run, goal: Tolerance | None, found: Certificate | None, quantile: Any
+    loop: Loop,
+    params: Tree,
+    run: Run,
+    goal: Tolerance | None,
+    found: Certificate | None,
+    quantile: Any,
 ) -> Solution:
     def final(state: State) -> Any:
         return loop.output.final(loop.iteration.step, state.kept, state.iterate)
@@ -85,7 +92,9 @@ def _conclude(
     point, objective = _void((_trees.cast(answer.params, params), answer.objective), ok)
     chain = loop.iteration.chain
     costs = chain.samples, chain.unbatched().samples
-    return Solution(point, objective, answer.gradient, status, taken, history, state, costs, **extras)
+    return Solution(
+        point, objective, answer.gradient, status, taken, history, state, costs, **extras
+    )
 
 
 def _void(tree: Tree, keep: jax.Array) -> Tree:

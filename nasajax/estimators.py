@@ -40,13 +40,24 @@ class MovingAverage(Node):
     Every G and J is sampled at the old x and w.
     """
 
-    static = ("linearized",)
+    static = ("linearized", "outermost")
 
     def __init__(self, linearized: bool) -> None:
         self.linearized = linearized
+        self.outermost = (
+            True  # Whether the last level's w, which never affects x, is corrected too.
+        )
 
     def track(
-        self, chain: Chain, old: Estimate, x: Tree, dx: Tree, samples: Tree, tau: Scalar, *, fresh: Scalar
+        self,
+        chain: Chain,
+        old: Estimate,
+        x: Tree,
+        dx: Tree,
+        samples: Tree,
+        tau: Scalar,
+        *,
+        fresh: Scalar,
     ) -> tuple[tuple[Tree, ...], Sampled]:
         """Returns every level's w⁺, and the samples of F and its gradient."""
         values = (*old.values, old.objective)
@@ -54,7 +65,7 @@ class MovingAverage(Node):
         updated, dy = [], None
         for i, (w, linear) in enumerate(zip(values, linears, strict=True)):
             new = _trees.toward(w, linear.value, tau)
-            if self.linearized:
+            if self.linearized and (self.outermost or i < len(old.values)):
                 new = _trees.add(new, linear.push(dx, dy))
             updated.append(once(chain.admit(i, new)))
             dy = _trees.scale(~fresh, _trees.sub(updated[-1], w))

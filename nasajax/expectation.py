@@ -31,14 +31,18 @@ def best(chain: Chain, x: Tree, key: jax.Array, draws: int) -> tuple[jax.Array, 
             exact.append(not link.sampler.size)
             return by_draws
         exact.append(summed := _is_rowwise(link, x, y, _stream(key, i)))
-        return lambda *job: jax.lax.cond(summed, lambda: _over_rows(link, 1, *job), lambda: by_draws(*job))
+        return lambda *job: jax.lax.cond(
+            summed, lambda: _over_rows(link, 1, *job), lambda: by_draws(*job)
+        )
 
     return *_compose(chain, x, choose), jnp.all(jnp.array(exact))
 
 
 def sampled(chain: Chain, x: Tree, key: jax.Array, draws: Scalar) -> tuple[jax.Array, Tree]:
     """F(x) and ∇F(x) from `draws` samples of each level."""
-    return _compose(chain, x, lambda i, link, _: functools.partial(_over_draws, link, x, _stream(key, i), draws))
+    return _compose(
+        chain, x, lambda i, link, _: functools.partial(_over_draws, link, x, _stream(key, i), draws)
+    )
 
 
 def over_tables(chain: Chain, x: Tree, stride: Scalar) -> tuple[jax.Array, Tree]:
@@ -71,7 +75,9 @@ def _draw(link: Link, stream: jax.Array, number: Scalar, count: int) -> Tree:
     return jax.vmap(link.sampler.draw)(words.reshape(count, -1))
 
 
-def _compose(chain: Chain, x: Tree, choose: Callable[[int, Link, Tree], Expect]) -> tuple[jax.Array, Tree]:
+def _compose(
+    chain: Chain, x: Tree, choose: Callable[[int, Link, Tree], Expect]
+) -> tuple[jax.Array, Tree]:
     linears, y = [], None
     for i, link in enumerate(chain.links):
         linears.append(_expected(link, x, y, choose(i, link, y)))
@@ -97,7 +103,9 @@ def _chunk(link: Link, limit: int) -> int:
     return max(1, min(limit, _CHUNK_WORK // (link.fn.work + _trees.size(link.sampler.example()))))
 
 
-def _accumulate(term: Callable[[Tree, Any], tuple[Tree, Tree]], state: Tree, like: Tree, count: Scalar) -> Tree:
+def _accumulate(
+    term: Callable[[Tree, Any], tuple[Tree, Tree]], state: Tree, like: Tree, count: Scalar
+) -> Tree:
     """Kahan's sum of `count` terms, which keeps float32 accurate over millions of rows."""
 
     def add(i: jax.Array, carry: Any) -> Any:
@@ -110,7 +118,9 @@ def _accumulate(term: Callable[[Tree, Any], tuple[Tree, Tree]], state: Tree, lik
     return jax.lax.fori_loop(0, count, add, (state, _trees.zeros(like), _trees.zeros(like)))[1]
 
 
-def _over_draws(link: Link, x: Tree, stream: Any, draws: Scalar, summand: Summand, like: Tree) -> Tree:
+def _over_draws(
+    link: Link, x: Tree, stream: Any, draws: Scalar, summand: Summand, like: Tree
+) -> Tree:
     sampler = link.sampler
     if not sampler.size:
         return summand(sampler.take(None, None, x)[1][None], jnp.ones(1))
@@ -122,7 +132,9 @@ def _over_draws(link: Link, x: Tree, stream: Any, draws: Scalar, summand: Summan
 
     def term(state: Tree, i: jax.Array) -> tuple[Tree, Tree]:
         state, samples = take(state, i)
-        return state, summand(samples, (i * chunk + jnp.arange(chunk) < draws) * (1 / jnp.asarray(draws, float)))
+        return state, summand(
+            samples, (i * chunk + jnp.arange(chunk) < draws) * (1 / jnp.asarray(draws, float))
+        )
 
     state = sampler.start()
     if state is not None:  # Let a Markov chain forget its start.
@@ -167,6 +179,7 @@ def _is_rowwise(link: Link, x: Tree, y: Tree, stream: jax.Array) -> Any:
         return True
     index = _draw(link, stream, 0, _PROBES)
     ordered = jnp.sort(index.ravel()).reshape(index.shape)
+
     # The slope matters too: at x = 0 many levels are zero whatever they do with their rows.
     def probe(rows: jax.Array) -> Tree:
         sample = sampler.take(rows, None, None)[1]

@@ -49,7 +49,9 @@ def start(chain: Chain, x: Tree, gradient: Tree, step: Scalar) -> Progress:
     nothing, zero = jnp.array(jnp.inf, dtype), jnp.int32(0)
     stride = max(1, min(chain.rows, default=1) // (_MODEL_ROWS * _trees.size(x) + 4096))
     best = Point(x, nothing, gradient, nothing)
-    return Progress(best, x, jnp.int32(stride), jnp.asarray(step, dtype), zero, zero, jnp.float32(0))
+    return Progress(
+        best, x, jnp.int32(stride), jnp.asarray(step, dtype), zero, zero, jnp.float32(0)
+    )
 
 
 def unfinished(progress: Progress, target: Scalar, limit: Scalar) -> jax.Array:
@@ -61,7 +63,9 @@ def _rounding(objective: jax.Array) -> jax.Array:
     return 32 * jnp.finfo(objective.dtype).eps * jnp.abs(objective)
 
 
-def _evaluate(chain: Chain, region: Set, x: Tree, stride: Scalar, tilt: Tree, anchor: Tree) -> Point:
+def _evaluate(
+    chain: Chain, region: Set, x: Tree, stride: Scalar, tilt: Tree, anchor: Tree
+) -> Point:
     objective, gradient = over_tables(chain, x, stride)
     gradient = _trees.add(gradient, tilt)
     objective += _trees.dot(tilt, _trees.sub(x, anchor))
@@ -74,13 +78,19 @@ def one_round(chain: Chain, region: Set, progress: Progress, target: Scalar) -> 
     # Near the end F is flat to rounding, and only the gradient still tells points apart.
     lower = new.objective + _rounding(new.objective) < old.objective
     level = new.objective <= old.objective + _rounding(old.objective)
-    gained = lower | (level & (new.stationarity < old.stationarity)) | (new.stationarity <= target) & level
+    gained = (
+        lower
+        | (level & (new.stationarity < old.stationarity))
+        | (new.stationarity <= target) & level
+    )
     best = _trees.select(gained & jnp.isfinite(new.stationarity), new, old)
     halved = best.stationarity < old.stationarity / 2
     stride = jnp.where(halved, progress.stride, jnp.maximum(progress.stride // 4, 1))
     idle = jnp.where(gained | (progress.stride > 1), 0, progress.idle + 1)
     # With no gain on the whole table, go on from the trial: the same start would end the same way.
-    origin = _trees.select((progress.stride == 1) & jnp.isfinite(new.objective + new.stationarity), new, best)
+    origin = _trees.select(
+        (progress.stride == 1) & jnp.isfinite(new.objective + new.stationarity), new, best
+    )
 
     goal = jnp.where(stride > 1, jnp.maximum(target / 2, _ROUND_GAIN * best.stationarity), target)
     budget = jnp.where(best.stationarity <= target, 0, _ROUND_STEPS)
@@ -101,7 +111,13 @@ class _Search(NamedTuple):
 
 
 def _descend(
-    chain: Chain, region: Set, anchor: Point, stride: Scalar, step: Scalar, goal: Scalar, budget: Scalar
+    chain: Chain,
+    region: Set,
+    anchor: Point,
+    stride: Scalar,
+    step: Scalar,
+    goal: Scalar,
+    budget: Scalar,
 ) -> tuple[Tree, jax.Array, jax.Array]:
     """Minimises the model. Its first evaluation is at the anchor, and sets the tilt."""
 
@@ -122,13 +138,19 @@ def _descend(
         recent = jnp.where(accept, jnp.roll(recent, 1).at[0].set(new.objective), recent)
         target = _trees.sub(here.params, _trees.scale(step, here.gradient))
         trial, _ = finder(region).settle(target, here.params)
-        closest = _trees.select(first | (here.stationarity < s.closest.stationarity), here, s.closest)
-        return _Search(here, trial, tilt, step.astype(s.step.dtype), recent, short, s.made + 1, closest)
+        closest = _trees.select(
+            first | (here.stationarity < s.closest.stationarity), here, s.closest
+        )
+        return _Search(
+            here, trial, tilt, step.astype(s.step.dtype), recent, short, s.made + 1, closest
+        )
 
     blank = jnp.full(_MEMORY, jnp.inf, anchor.objective.dtype)
     x = anchor.params
     search = _Search(anchor, x, _trees.zeros(x), step, blank, blank[:3], jnp.int32(0), anchor)
-    s = jax.lax.while_loop(lambda s: (s.made < budget) & (s.here.stationarity > goal), iterate, search)
+    s = jax.lax.while_loop(
+        lambda s: (s.made < budget) & (s.here.stationarity > goal), iterate, search
+    )
     settled = s.here.objective + _rounding(s.here.objective) >= s.closest.objective
     return _trees.select(settled, s.closest, s.here).params, s.step, s.made
 

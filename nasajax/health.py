@@ -37,7 +37,9 @@ class Health(NamedTuple):
 
 def _measure(status: jax.Array, state: Iterate) -> Health:
     _, objective, z = state.estimate
-    return Health(status.astype(jnp.int32), objective, _trees.square(z), _trees.square(state.params))
+    return Health(
+        status.astype(jnp.int32), objective, _trees.square(z), _trees.square(state.params)
+    )
 
 
 def start(state: Iterate) -> Health:

@@ -58,7 +58,9 @@ class Recorder(Node):
         entry = self.entry(snapshot, False) if self.fn is None else self.fn.result
         size = len(self.marks) * sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(entry))
         if size > _MAX_BYTES:
-            raise ValueError(f"The history would take {size / 2**30:.0f} GiB. Raise every=, or record less.")
+            raise ValueError(
+                f"The history would take {size / 2**30:.0f} GiB. Raise every=, or record less."
+            )
 
         def unwritten(leaf: Any) -> jax.Array:
             fill = jnp.nan if jnp.issubdtype(leaf.dtype, jnp.floating) else 0
@@ -80,11 +82,17 @@ def marks(steps: Scalar, every: int | None, at: Any) -> tuple[Any, int]:
     """
     if at is not None:
         chosen = np.unique([_inputs.count(step, "each step of at") for step in np.ravel(at)])
-        if every is not None or not chosen.size or (not _trees.traced(steps) and chosen[-1] > steps):
+        if (
+            every is not None
+            or not chosen.size
+            or (not _trees.traced(steps) and chosen[-1] > steps)
+        ):
             raise ValueError("at must list steps from 1 to `steps`, and cannot go with every.")
         return chosen.astype(np.int32), chosen.size
     if _trees.traced(steps) and every is None:
-        return jnp.minimum(np.arange(1, POINTS + 1, dtype=np.int32) * -(-steps // POINTS), steps), POINTS
+        return jnp.minimum(
+            np.arange(1, POINTS + 1, dtype=np.int32) * -(-steps // POINTS), steps
+        ), POINTS
     steps = _inputs.count(steps, "steps, with every=,", 0)
     stride = max(-(-steps // POINTS), 1) if every is None else _inputs.count(every, "every")
     length = -(-steps // stride)

@@ -33,13 +33,16 @@ def weight(copy: jax.Array, word: jax.Array) -> jax.Array:
 
 
 def interval(answer: Tree, copies: Tree, quantile: Scalar) -> tuple[Tree, Tree]:
-    """Student's interval about the answer, stretched to the side on which the bias puts the truth."""
+    """Student's interval about the answer less its bias, widened if need be to hold the answer."""
 
     def side(sign: int, centre: jax.Array, others: jax.Array) -> jax.Array:
         up, down = others[0::2] - centre, others[1::2] - centre
-        error = jnp.sqrt(jnp.mean(jnp.square((up - down) / (2 * JITTER)), 0))
-        bias = jnp.mean((up + down) / 2, 0) / JITTER**2
-        return (centre + sign * (quantile * error + jnp.maximum(-sign * bias, 0))).astype(centre.dtype)
+        errors, biases = (up - down) / (2 * JITTER), (up + down) / (2 * JITTER**2)
+        bias = biases.mean(0)
+        spread = jnp.sqrt(jnp.mean(errors**2, 0) + biases.var(0, ddof=1) / PAIRS)
+        # The bias is known to first order only.
+        reach = quantile * spread + 0.15 * jnp.abs(bias) - sign * bias
+        return (centre + sign * jnp.maximum(reach, 0)).astype(centre.dtype)
 
     lower, upper = (jax.tree.map(lambda *a, s=s: side(s, *a), answer, copies) for s in (-1, 1))
     return lower, upper

@@ -67,7 +67,9 @@ class Iteration(Node):
         samples: Any = None,
     ) -> None:
         if not isinstance(method, Method):
-            raise TypeError(f"method must be made by a call such as nasajax.linasa(), not {method!r}.")
+            raise TypeError(
+                f"method must be made by a call such as nasajax.linasa(), not {method!r}."
+            )
         self.chain = bind(levels, params, method.batch_for(steps), samples)
         self.estimator = method.estimator
         self.tau, self.beta = method.settings(len(levels), steps, self.chain.markov)
@@ -77,11 +79,15 @@ class Iteration(Node):
             self.step, self.beta = Optimizer(finder(region), optimizer, params), 1.0
             self.tau = tuning.OPTIMIZER_TAU if self.tau is None else self.tau
         else:
-            raise ValueError("optimizer replaces the step that beta sets. Leave out one of the two.")
+            raise ValueError(
+                "optimizer replaces the step that beta sets. Leave out one of the two."
+            )
 
         self.reuse = bool(self.chain.twins) and self.tau is None and self.beta is None
         self.hold = self.warm_up = hold
         if self.beta is None:
+            # Correcting the estimate of F costs a product, and adds noise that averaging keeps.
+            self.estimator = self.estimator.replace(outermost=False)
             self.hold = tuning.WARM_UP
             self.warm_up = self.hold + (self.tau is not None) * tuning.SCOUTING
 
@@ -124,11 +130,17 @@ class Iteration(Node):
             return self.estimator.track(self.chain, old, x, dx, samples, tau, fresh=fresh)
 
         if self.reuse:
-            values, sampled = _trees.mean(jax.vmap(track)(estimators.in_every_role(self.chain, samples)))
+            values, sampled = _trees.mean(
+                jax.vmap(track)(estimators.in_every_role(self.chain, samples))
+            )
         else:
             values, sampled = track(samples)
-        gradient = sampled.gradient if scale is None else tuning.clip(scale, sampled.gradient, inputs.age)
-        estimate = Estimate(values[:-1], values[-1], once(_trees.toward(old.gradient, gradient, tau)))
+        gradient = (
+            sampled.gradient if scale is None else tuning.clip(scale, sampled.gradient, inputs.age)
+        )
+        estimate = Estimate(
+            values[:-1], values[-1], once(_trees.toward(old.gradient, gradient, tau))
+        )
         if scale is not None:
             scale = tuning.adapt(scale, x, dx, gradient, estimate, inputs.tau, inputs.age)
         return state._replace(params=moved, estimate=estimate, chains=chains, scale=scale), sampled
@@ -138,7 +150,9 @@ def finite(state: Iterate) -> jax.Array:
     # 0 * v is NaN exactly when v is not finite, and one sum then checks many arrays.
     x, (values, objective, z) = state.params, state.estimate
     both = jax.tree.map(lambda a, b: 0 * a + b * b, x, z)
-    return jnp.isfinite(once(_trees.total((both, _trees.scale(0, (values, objective, state.scale))))))
+    return jnp.isfinite(
+        once(_trees.total((both, _trees.scale(0, (values, objective, state.scale)))))
+    )
 
 
 def commit(old: Iterate, new: Iterate, good: Scalar, counted: Scalar = True) -> Iterate:

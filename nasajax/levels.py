@@ -42,7 +42,9 @@ class Level(Node):
 
     def __call__(self, params: Tree, y: Tree, key: jax.Array) -> tuple[Tree, Jacobian]:
         sampler = self.sampler.bind(_trees.abstract(params))
-        _, sample = sampler.take(sampler.draw(random_words(key, 0, sampler.words)), sampler.start(), params)
+        _, sample = sampler.take(
+            sampler.draw(random_words(key, 0, sampler.words)), sampler.start(), params
+        )
         y = y if self.domain is None else self.domain(y)
         value, pull = jax.vjp(lambda x, y: self.fn(x, y, sample), params, y)
         return value, Jacobian(
@@ -185,7 +187,9 @@ def check_jacobian(
 
     written, derived = slopes(oracle(fn).fn), slopes(lambda *args: fn(*args)[0])
     for name, ours, theirs in zip(("params", "y"), written, derived, strict=True):
-        for (path, a), b in zip(jax.tree.leaves_with_path(ours), jax.tree.leaves(theirs), strict=True):
+        for (path, a), b in zip(
+            jax.tree.leaves_with_path(ours), jax.tree.leaves(theirs), strict=True
+        ):
             error = jnp.abs((a - b).mean(0))
             rounding = jnp.sqrt(jnp.finfo(a.dtype).eps) * jnp.abs(b).mean(0).max()
             if not jnp.all(error <= 6 * (a - b).std(0) / draws**0.5 + rounding):

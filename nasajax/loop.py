@@ -85,7 +85,9 @@ def begin(loop: Loop, params: Tree, steps: Scalar, state: State | None) -> Run:
     history = loop.recorder.blank(first_snapshot.eval_shape(loop, params))
     if state is None:
         # Constants, which stay unbatched under `vmap` and so keep the loop's counters scalar.
-        return Run(start(loop, params), history, jnp.int32(0), jnp.int32(-loop.iteration.warm_up), steps)
+        return Run(
+            start(loop, params), history, jnp.int32(0), jnp.int32(-loop.iteration.warm_up), steps
+        )
     taken = state.iterate.iteration - loop.iteration.warm_up
     # A failed run may carry on, presumably with other settings.
     state = state._replace(health=state.health._replace(status=jnp.int32(Status.COMPLETED)))
@@ -112,7 +114,9 @@ def _block(loop: Loop, state: State, rows: Any, warm: Scalar) -> tuple[State, Tr
     (new, kept), (heights, entries) = _kernel.scan(_step, fixed, (state.iterate, state.kept), rows)
 
     judged = health.judge(state.health, new, heights.sum() / wanted.sum(), warm, valid)
-    sound = _trees.select(judged.status == Status.DIVERGED, state, state._replace(iterate=new, kept=kept))
+    sound = _trees.select(
+        judged.status == Status.DIVERGED, state, state._replace(iterate=new, kept=kept)
+    )
     return sound._replace(health=judged), entries
 
 
@@ -131,11 +135,18 @@ def advance(loop: Loop, key: jax.Array, run: Run, until: Scalar) -> Run:
         slots, due = loop.recorder.slots(offsets + 1, wanted)
 
         def copy(number: jax.Array, state: State) -> State:
-            rows = inputs._replace(weight=intervals.weight(number, inputs.spare)), prepared, wanted, due
+            rows = (
+                inputs._replace(weight=intervals.weight(number, inputs.spare)),
+                prepared,
+                wanted,
+                due,
+            )
             return _block(loop.replace(recorder=Recorder()), state, rows, index < 0)[0]
 
         if state.copies is not None:
-            state = state._replace(copies=jax.vmap(copy)(jnp.arange(2 * intervals.PAIRS), state.copies))
+            state = state._replace(
+                copies=jax.vmap(copy)(jnp.arange(2 * intervals.PAIRS), state.copies)
+            )
         state, entries = _block(loop, state, (inputs, prepared, wanted, due), index < 0)
         return state, jax.tree.map(lambda h, e: h.at[slots].set(e, mode="drop"), history, entries)
 

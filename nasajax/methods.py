@@ -34,7 +34,10 @@ class Method(Node):
 
     def batch_for(self, steps: Scalar | None) -> int:
         if self.batch is None and self.theory:
-            return math.ceil(math.sqrt(_inputs.count(_horizon(steps), "steps, with theory=True,", 0))) or 1
+            return (
+                math.ceil(math.sqrt(_inputs.count(_horizon(steps), "steps, with theory=True,", 0)))
+                or 1
+            )
         return self.batch or 1
 
     def settings(self, depth: int, steps: Scalar | None, markov: bool) -> tuple[Any, Any]:
@@ -67,7 +70,9 @@ def _staged(value: Any, name: str) -> Staged | Scalar | None:
     def schedule(k: jax.Array) -> jax.Array:
         result = jnp.asarray(value(k.astype(int)), float)
         if result.ndim:
-            raise ValueError(f"The schedule for {name} returns {_trees.describe(result)}, not a number.")
+            raise ValueError(
+                f"The schedule for {name} returns {_trees.describe(result)}, not a number."
+            )
         # Schedules often begin or end at tau = 0, which merely pauses the run.
         valid = _RULES[name][0](result) | ((name == "tau") & (result == 0))
         return _inputs.require(valid, result, lambda: f"{name} must be {_RULES[name][1]}.")

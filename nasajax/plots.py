@@ -30,9 +30,15 @@ def convergence(
     for label, solution in _labelled(solutions).items():
         history = solution.history
         if name not in history or np.shape(history[name]) != np.shape(history["step"]):
-            raise ValueError(f"The history has no scalar {name!r}; it has {list(history)}. See record=.")
-        steps, values = (np.reshape(history[n], (-1, history["step"].shape[-1])) for n in ("step", name))
-        lines[label] = _band(ax, steps[0], list((values if optimum is None else abs(values - optimum)).T))
+            raise ValueError(
+                f"The history has no scalar {name!r}; it has {list(history)}. See record=."
+            )
+        steps, values = (
+            np.reshape(history[n], (-1, history["step"].shape[-1])) for n in ("step", name)
+        )
+        lines[label] = _band(
+            ax, steps[0], list((values if optimum is None else abs(values - optimum)).T)
+        )
     if optimum is not None:
         ax.set(xscale="log", yscale="log")
     return _label(ax, "step", name if optimum is None else f"|{name} − optimum|", lines)
@@ -102,7 +108,9 @@ def _label(ax: Any, x: str, y: str, lines: Mapping[Any, Any]) -> Any:
     """Users' names stay text: "$" starts no formula, and "_" hides nothing from the legend."""
     texts = [ax.set_xlabel(x), ax.set_ylabel(y)]
     if list(lines) != [""]:
-        texts += (legend := ax.legend(lines.values(), ["-"] * len(lines), fontsize="small")).get_texts()
+        texts += (
+            legend := ax.legend(lines.values(), ["-"] * len(lines), fontsize="small")
+        ).get_texts()
         for text, label in zip(legend.get_texts(), lines, strict=True):
             text.set_text(str(label))
     for text in texts:

@@ -58,7 +58,9 @@ class Allocation:
         status = Status(int(self.solution.status)).name.lower().replace("_", " ")
         traded = "" if np.isnan(self.turnover) else f", turnover {self.turnover:.3g}"
         listing = held.to_string(float_format="{:.2%}".format, max_rows=30)
-        return f"Allocation ({status}): mean {self.mean:.4g}, risk {self.risk:.4g}{traded}\n{listing}"
+        return (
+            f"Allocation ({status}): mean {self.mean:.4g}, risk {self.risk:.4g}{traded}\n{listing}"
+        )
 
 
 def portfolio(
@@ -102,17 +104,27 @@ def portfolio(
     make_levels, measure = _RISKS[risk]
     simulated = callable(returns)
     with jax.enable_x64(jax.config.jax_enable_x64 or not simulated):
-        table = simulate(returns, _SIMULATED_ROWS) if simulated else _inputs.array(returns, "returns")
+        table = (
+            simulate(returns, _SIMULATED_ROWS) if simulated else _inputs.array(returns, "returns")
+        )
         # float32 data are widened too, or their rounding would limit the answer.
         wide = returns.astype(float) if hasattr(returns, "columns") else table.astype(float)
         levels = make_levels(returns if simulated else wide, risk_aversion, alpha)
         names = _Names(getattr(returns, "columns", assets), table.shape[1])
 
-        low, high = names.values(lower, "lower", 0.0, -np.inf), names.values(upper, "upper", np.inf, np.inf)
+        low, high = (
+            names.values(lower, "lower", 0.0, -np.inf),
+            names.values(upper, "upper", np.inf, np.inf),
+        )
         if (low > high).any():
             i = int(np.argmax(low > high))
-            raise ValueError(f"Column {names.index[i]!r} has lower {low[i]:g} above upper {high[i]:g}.")
-        limits = {g: (names.places(cols, f"group {g!r}"), a, b) for g, (cols, a, b) in (groups or {}).items()}
+            raise ValueError(
+                f"Column {names.index[i]!r} has lower {low[i]:g} above upper {high[i]:g}."
+            )
+        limits = {
+            g: (names.places(cols, f"group {g!r}"), a, b)
+            for g, (cols, a, b) in (groups or {}).items()
+        }
         held, cost = _trading(names, holdings, turnover_cost)
         weights_of, start, region = _variables(low, high, limits, held if cost.any() else None)
 
@@ -134,7 +146,9 @@ def portfolio(
     mean, size = float(gains.mean()), float(measure(gains, alpha))
     turnover = np.nan if holdings is None else float(trades.sum())
     objective = float(risk_aversion * size - mean + cost @ trades)
-    return Allocation(pd.Series(weights, names.index, name="weight"), mean, size, turnover, objective, solution)
+    return Allocation(
+        pd.Series(weights, names.index, name="weight"), mean, size, turnover, objective, solution
+    )
 
 
 class _Names:
@@ -165,7 +179,9 @@ class _Names:
         if hasattr(given, "items"):
             for name, value in given.items():
                 value = none if value is None else value
-                values[self.places([name], what)] = _inputs.array(value, f"{what}[{name!r}]", infinite=True)
+                values[self.places([name], what)] = _inputs.array(
+                    value, f"{what}[{name!r}]", infinite=True
+                )
             return values
         given = _inputs.array(none if given is None else given, what, infinite=True)
         if given.shape not in ((), values.shape):
@@ -182,11 +198,15 @@ def _trading(names: _Names, holdings: Any, turnover_cost: Any) -> tuple[np.ndarr
     if cost.any() and holdings is None:
         raise ValueError("turnover_cost needs holdings=, the weights to trade from.")
     if not abs(held.sum()) <= 2:
-        raise ValueError(f"holdings sum to {held.sum():g}. Pass weights: divide by the total value.")
+        raise ValueError(
+            f"holdings sum to {held.sum():g}. Pass weights: divide by the total value."
+        )
     return held, cost
 
 
-def _variables(low: np.ndarray, high: np.ndarray, limits: Any, held: Any) -> tuple[Any, Any, Budget]:
+def _variables(
+    low: np.ndarray, high: np.ndarray, limits: Any, held: Any
+) -> tuple[Any, Any, Budget]:
     """Returns the map from the solver's variables to weights, their start, and their set.
 
     With trading costs the variables are a row of purchases and a row of negative sales. The cost
@@ -198,7 +218,10 @@ def _variables(low: np.ndarray, high: np.ndarray, limits: Any, held: Any) -> tup
         return (lambda x: x), np.full(count, 1 / count), region
     bounds = [np.stack([np.maximum(b - held, 0), np.minimum(b - held, 0)]) for b in (low, high)]
     shifted = {
-        name: (np.r_[places, places + count], *(b if b is None else b - held[np.unique(places)].sum() for b in sides))
+        name: (
+            np.r_[places, places + count],
+            *(b if b is None else b - held[np.unique(places)].sum() for b in sides),
+        )
         for name, (places, *sides) in limits.items()
     }
     region = Budget(bounds[0], bounds[1], 1 - held.sum(), groups=shifted)

@@ -56,7 +56,9 @@ class RateStudy:
 
     def slope(self, against: str = "steps") -> Slope:
         """The slope of E V against "steps", "samples" or "oracle_calls"."""
-        if against not in ("steps", "samples", "oracle_calls") or not np.all(getattr(self, against)):
+        if against not in ("steps", "samples", "oracle_calls") or not np.all(
+            getattr(self, against)
+        ):
             raise ValueError(f"There is no count of {against!r} to take a slope against.")
         x, means = np.log(getattr(self, against)), self.means
         if not np.isfinite(means).all():
@@ -125,14 +127,28 @@ def rate_study(
         def run(key: jax.Array) -> Tree:
             running, measuring = jax.random.split(key)
             options = {"output": "last", "record": ("params", "gradient", "tau"), "at": middles}
-            solution = solve(levels, params, running, n, method=method, constraint=region, **options)
+            solution = solve(
+                levels, params, running, n, method=method, constraint=region, **options
+            )
             path = solution.history["params"], solution.history["gradient"]
             values = jax.lax.map(lambda point: measure(measuring, *point), path)
-            return values, solution.history["tau"], solution.ok, solution.samples, solution.oracle_calls
+            return (
+                values,
+                solution.history["tau"],
+                solution.ok,
+                solution.samples,
+                solution.oracle_calls,
+            )
 
         values, tau, ok, samples, calls = (np.asarray(a, float) for a in sweep(run, key, seeds))
         weights = np.where(ok[:, None], tau, 1) * widths
         weights /= weights.sum(1, keepdims=True)
-        return n, round(samples.max()), round(calls.mean()), np.where(ok[:, None], values, np.inf), weights
+        return (
+            n,
+            round(samples.max()),
+            round(calls.mean()),
+            np.where(ok[:, None], values, np.inf),
+            weights,
+        )
 
     return RateStudy(*map(np.array, zip(*map(study, lengths), strict=True)))

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from nasajax import _inputs
-from nasajax._staging import Staged, stage
 from nasajax._kernel import once
+from nasajax._staging import Staged, stage
 from nasajax._trees import Node, Scalar, Tree, abstract, cast, describe
 
 _USER_KEYS = "threefry2x32"  # The one generator that every `jax.random` function accepts.
@@ -137,7 +137,9 @@ class Simulator(Sampler):
             keys = _user_key(words.reshape(-1, 2))
             return jax.vmap(self.simulate)(keys) if self.stacked else self.simulate(keys[0])
 
-        return self.replace(simulate=stage(simulate, jax.ShapeDtypeStruct((self.words,), np.uint32)))
+        return self.replace(
+            simulate=stage(simulate, jax.ShapeDtypeStruct((self.words,), np.uint32))
+        )
 
     def example(self) -> Tree:
         assert isinstance(self.simulate, Staged)
@@ -197,7 +199,9 @@ def minibatch(data: Tree, size: int) -> Minibatch:
     data = _inputs.arrays(data, "data")
     leaves = jax.tree.leaves(data)
     if any(leaf.ndim == 0 for leaf in leaves):
-        raise ValueError(f"data holds a scalar: {describe(data)}. Each array needs an axis of rows.")
+        raise ValueError(
+            f"data holds a scalar: {describe(data)}. Each array needs an axis of rows."
+        )
     if not leaves or any(leaf.size == 0 for leaf in leaves):
         raise ValueError(f"data is empty: {describe(data)}. Pass at least one row.")
     if len({len(leaf) for leaf in leaves}) > 1:

@@ -76,7 +76,9 @@ class Solution:
     def oracle_calls(self) -> Any:
         """Calls of the constraint's `lmo`."""
         counters = oracle_calls(self.state.iterate.inner)
-        return sum((_large(c.high) * 2**16 * 2**16 + _large(c.low) for c in counters), 0 * self.samples)
+        return sum(
+            (_large(c.high) * 2**16 * 2**16 + _large(c.low) for c in counters), 0 * self.samples
+        )
 
     def __repr__(self) -> str:
         if _trees.traced(self) or not isinstance(self.status, jax.Array | np.ndarray | np.generic):
@@ -89,7 +91,10 @@ class Solution:
         return f"Solution: {_words(self.status)} after {self.steps:,} steps, {self.samples:,} samples\n{rows}"
 
     def _rows(self) -> Iterator[tuple[str, str]]:
-        yield "objective", f"{self.objective:.8g} (exact)" if self.exact else f"{self.objective:.5g} (estimate)"
+        yield (
+            "objective",
+            f"{self.objective:.8g} (exact)" if self.exact else f"{self.objective:.5g} (estimate)",
+        )
         if self.objective_interval is not None:
             yield "  interval", "{:.5g} to {:.5g}".format(*self.objective_interval)
         yield "params", _brief(self.params)
@@ -115,7 +120,9 @@ class Solution:
 
 
 _MORE = "Take more steps, by passing state=, or raise tol. Half the tol takes four times the steps."
-_STALLED = "Raise tol or steps, or work in float64 (jax_enable_x64). At a kink of F, no tol can be met."
+_STALLED = (
+    "Raise tol or steps, or work in float64 (jax_enable_x64). At a kink of F, no tol can be met."
+)
 ADVICE: dict[int, str] = {
     Status.DIVERGED: (
         "Raise beta, lower tau, or leave both unset. If that fails, F may be unbounded below."

@@ -77,7 +77,9 @@ def solve(
         optimizer=optimizer,
         steps=total,
     )
-    goal = None if tol is None else Tolerance(_inputs.positive(tol, "tol"), region, optimizer is None)
+    goal = (
+        None if tol is None else Tolerance(_inputs.positive(tol, "tol"), region, optimizer is None)
+    )
     quantile = None if confidence is None else intervals.t_quantile(confidence, intervals.PAIRS)
     if confidence is not None and (iteration.chain.markov or output == "random"):
         raise ValueError(

@@ -105,7 +105,11 @@ class ICG(Set, Finder):
         return self.replace(tol=1e-6, delta=0.0).search(target, x, state, _CALLS_TO_CONVERGE)
 
     def settle(self, target: Tree, x: Tree) -> tuple[Tree, Tree]:
-        return super().settle(target, x) if self.projects else self._converge(target, x, self._blank(x))
+        return (
+            super().settle(target, x)
+            if self.projects
+            else self._converge(target, x, self._blank(x))
+        )
 
     def find(self, target: Tree, x: Tree, state: Tree, k: Scalar) -> tuple[Tree, Tree]:
         calls = jnp.ceil(jnp.sqrt(jnp.maximum(k + 1, 0).astype(jnp.float32)))

@@ -48,11 +48,18 @@ def _repeat(going: Callable[[Any], Scalar], body: Callable[[Any], Any], carry: A
 
 def _when(condition: Scalar, change: Callable[[Any], Any], value: Any) -> Any:
     # Unlike `cond`, a loop is skipped under `vmap` too if no run needs it.
-    return _repeat(lambda c: c[0], lambda c: (jnp.array(False), change(c[1])), (condition, value))[1]
+    return _repeat(lambda c: c[0], lambda c: (jnp.array(False), change(c[1])), (condition, value))[
+        1
+    ]
 
 
 def until_stationary(
-    drive: Callable[[Run, Scalar], Run], loop: Loop, run: Run, key: jax.Array, steps: Scalar, goal: Tolerance
+    drive: Callable[[Run, Scalar], Run],
+    loop: Loop,
+    run: Run,
+    key: jax.Array,
+    steps: Scalar,
+    goal: Tolerance,
 ) -> tuple[Run, Certificate]:
     """Calls `drive(run, until)` for ever longer stretches, until the tolerance is met."""
     chain = loop.iteration.chain
@@ -87,7 +94,9 @@ _unfinished, _round = jax.jit(finish.unfinished), jax.jit(finish.one_round)
 
 
 def _ratio(measure: jax.Array, run: Run) -> jax.Array:
-    return jnp.where(measure == 0, 0, measure / run.state.reference).astype(run.state.reference.dtype)
+    return jnp.where(measure == 0, 0, measure / run.state.reference).astype(
+        run.state.reference.dtype
+    )
 
 
 @jax.jit
@@ -106,24 +115,34 @@ def _take_stock(
     x, (values, _, z) = state.params, state.iterate.estimate
     first = stationarity(goal.region, x, z).astype(state.reference.dtype)
     state = state._replace(reference=jnp.where(state.reference > 0, state.reference, first))
-    exact = chain.finite and (run.done >= jnp.minimum(1, run.steps)) & expectation.rowwise(chain, x, values, key)
+    exact = chain.finite and (run.done >= jnp.minimum(1, run.steps)) & expectation.rowwise(
+        chain, x, values, key
+    )
     answer = loop.output.final(loop.iteration.step, state.kept, state.iterate)
     return run._replace(state=state), found._replace(answer=answer, exact=jnp.asarray(exact))
 
 
 @jax.jit
-def _next_stop(loop: Loop, goal: Tolerance, found: Certificate, until: Scalar, steps: Scalar) -> Scalar:
+def _next_stop(
+    loop: Loop, goal: Tolerance, found: Certificate, until: Scalar, steps: Scalar
+) -> Scalar:
     chain, first = loop.iteration.chain, _FIRST_CHECK
     if chain.finite:
         half_pass = sum(chain.rows) // max(2 * chain.samples, 1)
         first = jnp.where(goal.hurry, max(first, half_pass), steps)
     # Sampling error falls as the root of the steps, which says when to look again.
     growth = jnp.clip(jnp.nan_to_num((found.stationarity / goal.tol) ** 2), 2, 8)
-    return jnp.where(jnp.maximum(until * growth, first) < steps, jnp.maximum(until * growth, first).astype(jnp.int32), steps)
+    return jnp.where(
+        jnp.maximum(until * growth, first) < steps,
+        jnp.maximum(until * growth, first).astype(jnp.int32),
+        steps,
+    )
 
 
 @jax.jit
-def _sample(loop: Loop, run: Run, key: jax.Array, goal: Tolerance, found: Certificate) -> Certificate:
+def _sample(
+    loop: Loop, run: Run, key: jax.Array, goal: Tolerance, found: Certificate
+) -> Certificate:
     """Bounds the stationarity from fresh samples, about half as many as the run has drawn."""
     chain, x = loop.iteration.chain.unbatched(), found.answer.params
     draws = (run.origin + run.done) // (2 * _GROUPS) + 16
@@ -138,7 +157,9 @@ def _sample(loop: Loop, run: Run, key: jax.Array, goal: Tolerance, found: Certif
     return found._replace(
         answer=Answer(x, objectives.mean(), gradient),
         stationarity=_ratio(bound, run),
-        gap=(bound if goal.region.bounded else jnp.inf * jnp.ones_like(bound)).astype(found.gap.dtype),
+        gap=(bound if goal.region.bounded else jnp.inf * jnp.ones_like(bound)).astype(
+            found.gap.dtype
+        ),
         draws=found.draws + _GROUPS * draws,
     )
 
@@ -148,14 +169,25 @@ def _begin_finish(loop: Loop, run: Run, found: Certificate) -> finish.Progress:
     x, _, gradient = found.answer
     # A first step of a thousandth of x. From then on curvature sets it.
     step = 1e-3 * jnp.sqrt(_trees.square(x) / _trees.square(gradient))
-    return finish.start(loop.iteration.chain, x, gradient, jnp.where((step > 0) & (step < jnp.inf), step, 1e-3))
+    return finish.start(
+        loop.iteration.chain, x, gradient, jnp.where((step > 0) & (step < jnp.inf), step, 1e-3)
+    )
 
 
 @jax.jit
-def _end_finish(goal: Tolerance, run: Run, found: Certificate, progress: finish.Progress) -> Certificate:
+def _end_finish(
+    goal: Tolerance, run: Run, found: Certificate, progress: finish.Progress
+) -> Certificate:
     x, objective, gradient, measure = progress.best
     left = gap(goal.region, x, gradient).astype(found.gap.dtype)
-    exact = Certificate(Answer(x, objective, gradient), _ratio(measure, run), left, found.exact, found.draws, progress.passes)
+    exact = Certificate(
+        Answer(x, objective, gradient),
+        _ratio(measure, run),
+        left,
+        found.exact,
+        found.draws,
+        progress.passes,
+    )
     return _trees.select(found.exact, exact, found)
 
 

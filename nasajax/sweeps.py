@@ -64,7 +64,9 @@ def sweep(fn: Callable[..., Tree], key: jax.Array, seeds: int, **axes: Any) -> T
     compiled = _tile.lower(run, grid, keys, firsts[0], width).compile()
     tiles = []
     with ThreadPoolExecutor(workers) as pool, _progress.bar(runs, "run") as report:
-        for tile in pool.map(lambda at: jax.block_until_ready(compiled(run, grid, keys, at)), firsts):
+        for tile in pool.map(
+            lambda at: jax.block_until_ready(compiled(run, grid, keys, at)), firsts
+        ):
             tiles.append(tile)
             report(len(tiles) * width)
     return _assemble(tiles, (*shape, seeds))
@@ -103,7 +105,9 @@ def _tile(run: Staged, grid: Tree, keys: jax.Array, first: Any, width: int) -> T
 
     def one(index: jax.Array) -> Tree:
         *places, seed = jnp.unravel_index(index, shape)
-        point = [jax.tree.map(lambda a, i=i: a[i], axis) for axis, i in zip(grid, places, strict=True)]
+        point = [
+            jax.tree.map(lambda a, i=i: a[i], axis) for axis, i in zip(grid, places, strict=True)
+        ]
         return run(keys[seed], point)
 
     if width == 1:

@@ -43,14 +43,18 @@ def table(result: Tree, /, **axes: Any) -> "pd.DataFrame":
         )
     shape = leaves[0][1].shape[: len(shape) + 1]
     if sum(leaf.size for _, leaf in leaves) > _MAX_COLUMNS * np.prod(shape):
-        raise ValueError(f"The table would have over {_MAX_COLUMNS:,} columns. Pass part of the result.")
+        raise ValueError(
+            f"The table would have over {_MAX_COLUMNS:,} columns. Pass part of the result."
+        )
 
     columns = {}
     for path, leaf in leaves:
         name = jax.tree_util.keystr(path, simple=True, separator=".") or "value"
         for place in np.ndindex(leaf.shape[len(shape) :]):
             columns[f"{name}{list(place) or ''}"] = leaf[(..., *place)].ravel()
-    index = pd.MultiIndex.from_product([*labels.values(), range(shape[-1])], names=[*labels, "seed"])
+    index = pd.MultiIndex.from_product(
+        [*labels.values(), range(shape[-1])], names=[*labels, "seed"]
+    )
     return pd.DataFrame(columns, index if labels else index.get_level_values(0))
 
 

@@ -70,7 +70,9 @@ def _transformation(
         # Its fields are prefixes of a real state's, which is what `optax.tree.map_params` needs.
         unshaped = Iterate(zero, zero, zero, params, Estimate((), 0.0, params), (), (), None)
         if not jax.tree.leaves(params):
-            return unshaped._replace(estimate=Estimate(0.0, 0.0, params), chains=0, inner=0, scale=0)
+            return unshaped._replace(
+                estimate=Estimate(0.0, 0.0, params), chains=0, inner=0, scale=0
+            )
         params = _inputs.parameters(params)
         try:
             iteration = bound(params, _given(example, levels))
@@ -82,15 +84,25 @@ def _transformation(
         return _start(iteration, params)
 
     def update(
-        updates: Tree, state: Iterate, params: Tree = None, *, key: Any = None, samples: Any = None, **_: Any
+        updates: Tree,
+        state: Iterate,
+        params: Tree = None,
+        *,
+        key: Any = None,
+        samples: Any = None,
+        **_: Any,
     ) -> tuple[Tree, Iterate]:
         if params is None:
-            raise ValueError("nasajax needs the parameters: call update(updates, state, params, ...).")
+            raise ValueError(
+                "nasajax needs the parameters: call update(updates, state, params, ...)."
+            )
         given = _given(samples, levels)
         iteration = bound(params, given)
         if key is None and iteration.chain.samples:
             waiting = [i for i, link in enumerate(iteration.chain.links) if link.sampler.size]
-            raise ValueError(f"update needs key=, or an entry in samples= for each of levels {waiting}.")
+            raise ValueError(
+                f"update needs key=, or an entry in samples= for each of levels {waiting}."
+            )
         if state.chains is None:
             state = _start(iteration, params)
         key = jax.random.key(0) if key is None else _inputs.random_key(key)
@@ -113,7 +125,9 @@ def _given(samples: Any, levels: Sequence[Any]) -> tuple[Tree, ...] | None:
             "Two levels were given the same batch, which biases the gradient. Give each its own, "
             "such as one half each of a shuffled batch."
         )
-    return tuple(_inputs.arrays(one, f"samples[{i}]", finite=False) for i, one in enumerate(samples))
+    return tuple(
+        _inputs.arrays(one, f"samples[{i}]", finite=False) for i, one in enumerate(samples)
+    )
 
 
 _start = jax.jit(Iteration.start)
@@ -125,7 +139,13 @@ def _compiled_update(whole: bool, *args: Tree) -> tuple[Tree, Iterate]:
 
 
 def _update(
-    whole: bool, iteration: Iteration, updates: Tree, old: Iterate, params: Tree, key: Any, given: Any
+    whole: bool,
+    iteration: Iteration,
+    updates: Tree,
+    old: Iterate,
+    params: Tree,
+    key: Any,
+    given: Any,
 ) -> tuple[Tree, Iterate]:
     # The state holds the previous parameters, since Adam or clipping may have changed our update.
     x, fresh = _trees.widen(params), old.iteration == old.skipped

@@ -5,8 +5,8 @@ from its own average, over its mean squared speed, is beta / h: the time that it
 where it was. Far from a minimum it drifts, and the same ratio is large. So we pick the time that
 we want, and set beta to give it. Only ratios enter, so the units of F and x do not matter.
 
-Time is counted in units of 1 / tau steps. The constants were fitted on 31 varied problems, and
-results are flat within a factor of two of each.
+Time is counted in units of 1 / tau steps. The constants were fitted together on about 35 problems;
+after changing one, run `make accuracy`.
 """
 
 from typing import NamedTuple
@@ -64,13 +64,13 @@ def adapt(
     memory = jnp.maximum(age + 16, 11 / tau)  # In steps.
     time = memory * tau
     # The time to forget: ever more of it in the run, which is what averaging needs.
-    settle = 0.4 + 0.15 * jnp.sqrt(time * jnp.sqrt(time))
+    settle = 0.4 + 0.08 * jnp.sqrt(time * jnp.sqrt(time))
     rate = jnp.where(warm, tau, 12 / (memory + 8))
 
     now = _trees.square(dx) / tau**2
     speed = _trees.toward(old.speed, now, tau / 2)
-    lag = _trees.scale(1 - 3 / (memory - 12), _trees.add(old.lag, dx))
-    # Once x slows, the way that it came says nothing of where it is.
+    lag = _trees.scale(1 - 6 / (memory - 9), _trees.add(old.lag, dx))
+    # Once x slows, the way that it came says nothing of where it is, so forget it.
     distance = jnp.minimum(size := _trees.square(lag), 2.5 * time * (speed + now / 3))
     lag = _trees.scale(jnp.where(size > 0, jnp.sqrt(distance / size), 1), lag)
 
@@ -84,11 +84,14 @@ def adapt(
 
     beta = jnp.sqrt(settle * force) / jnp.sqrt(spread)
     beta = jnp.where((beta > 0) & jnp.isfinite(beta), beta, old.beta)
-    # Where F is flat x never settles, and the step would grow for ever. Only drift may raise it.
-    drifting = distance * old.beta**2 > time * force / 2
+    # Where F is flat x never settles, and the step would grow for ever. Only drift may raise it,
+    # after the first steps, which are too few to show drift.
+    drifting = (distance * old.beta**2 > time * force / 4) | (age < SCOUTING)
     stride = jnp.where(warm, tau / beta, jnp.maximum(old.stride, drifting * tau / beta))
     beta = jnp.maximum(beta, tau / (2.5 * stride))
-    return _trees.cast(Scale(beta, lag, spread, force, speed, power, stride, 0.4 * time * speed), old)
+    return _trees.cast(
+        Scale(beta, lag, spread, force, speed, power, stride, 0.4 * time * speed), old
+    )
 
 
 def _first_distance(x: Tree, objective: jax.Array, power: jax.Array) -> jax.Array:

@@ -31,7 +31,9 @@ def test_varied_problems_are_solved(make):
     problem = make()
 
     def run(key):
-        return nj.solve(problem.levels, problem.start, key, 10_000, constraint=problem.constraint).params
+        return nj.solve(
+            problem.levels, problem.start, key, 10_000, constraint=problem.constraint
+        ).params
 
     error = varied.mean_error(problem, nj.sweep(run, KEY, 8))
     assert error < 0.01 * min(problem.error(problem.start), 1)
@@ -46,7 +48,9 @@ def test_beta_is_found_for_any_tau(tau):
 
 def test_a_start_with_no_scale_at_all():
     # x and F are both zero there.
-    found = nj.solve([nj.level(lambda x, _, key: x * (x - 2000 + jax.random.normal(key)))], 0.0, KEY, 1000)
+    found = nj.solve(
+        [nj.level(lambda x, _, key: x * (x - 2000 + jax.random.normal(key)))], 0.0, KEY, 1000
+    )
     assert found.params == pytest.approx(1000, abs=0.1)
 
 

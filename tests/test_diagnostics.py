@@ -13,8 +13,12 @@ def test_tables_are_summed_exactly(rows, size, x64):
     covariance = np.cov(table.T, bias=True)
     deviation = np.sqrt(x @ covariance @ x)
     found = nj.diagnose(written_out(table, size), x)
-    assert found.exact and found.objective == pytest.approx(deviation - table.mean(0) @ x, rel=1e-12)
-    np.testing.assert_allclose(found.gradient, covariance @ x / deviation - table.mean(0), rtol=1e-10)
+    assert found.exact and found.objective == pytest.approx(
+        deviation - table.mean(0) @ x, rel=1e-12
+    )
+    np.testing.assert_allclose(
+        found.gradient, covariance @ x / deviation - table.mean(0), rtol=1e-10
+    )
 
 
 def test_a_level_that_sums_its_rows_is_exact_too():

@@ -42,7 +42,9 @@ def test_leaving_a_saddle_is_not_divergence():
 
 def test_walking_into_nan_raises_and_keeps_a_finite_state():
     with pytest.raises(nj.SolveError, match="non-finite") as caught:
-        nj.solve([nj.level(lambda x, *_: jnp.sum(x + jnp.sqrt(x)))], np.ones(3), KEY, 5000, method=FIXED)
+        nj.solve(
+            [nj.level(lambda x, *_: jnp.sum(x + jnp.sqrt(x)))], np.ones(3), KEY, 5000, method=FIXED
+        )
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(caught.value.solution.state))
 
 
@@ -62,7 +64,14 @@ def test_common_nan_samples_fail_the_run(chance, steps):
 
 def test_in_a_sweep_failures_are_flagged_and_harm_no_other_run():
     def run(key, beta, radius):
-        return nj.solve(bowl(), START, key, 2000, method=nj.linasa(0.05, beta), constraint=nj.sets.L2Ball(radius))
+        return nj.solve(
+            bowl(),
+            START,
+            key,
+            2000,
+            method=nj.linasa(0.05, beta),
+            constraint=nj.sets.L2Ball(radius),
+        )
 
     grid = nj.sweep(run, KEY, 2, beta=[1e-4, 2.0, -1.0], radius=[1e30, -1.0])
     done, diverged, bad = nj.Status.COMPLETED, nj.Status.DIVERGED, nj.Status.BAD_SETTING

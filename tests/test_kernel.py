@@ -16,8 +16,16 @@ def everything(x, key):
     """Uses nearly every operation that the kernel admits."""
     e = jax.random.normal(jax.random.fold_in(jax.random.split(key)[0], 1), x.shape)
     y = jnp.concatenate(jnp.split(jnp.pad(x, 1)[::-1][1:-1], 2)) + jnp.stack([e, x]).T.max(1)
-    y = jax.nn.sigmoid(y) + jax.scipy.special.erf(y) + jnp.expm1(jnp.cos(y)) + jnp.log1p(y**2) ** 1.5
-    y = jax.lax.cond(e[0] > 0, jnp.tanh, jnp.sin, y) * jax.lax.rsqrt(1 + jnp.abs(y)) + jnp.floor(e) % 2
+    y = (
+        jax.nn.sigmoid(y)
+        + jax.scipy.special.erf(y)
+        + jnp.expm1(jnp.cos(y))
+        + jnp.log1p(y**2) ** 1.5
+    )
+    y = (
+        jax.lax.cond(e[0] > 0, jnp.tanh, jnp.sin, y) * jax.lax.rsqrt(1 + jnp.abs(y))
+        + jnp.floor(e) % 2
+    )
     return MATRIX @ y + jax.nn.logsumexp(y) + e[jnp.argmax(e)] + jnp.sign(e) * jnp.ceil(e).min()
 
 
@@ -58,7 +66,9 @@ def test_only_loops_that_fit_are_fused_and_results_are_unchanged(name, monkeypat
 def test_the_choice_is_made_again_under_vmap():
     def run(key):
         options = {"method": FIXED, "constraint": nj.sets.Simplex()}
-        return nj.solve(written_out(returns(assets=20), 1), np.full(20, 0.05), key, 300, **options).params
+        return nj.solve(
+            written_out(returns(assets=20), 1), np.full(20, 0.05), key, 300, **options
+        ).params
 
     narrow, wide = jax.random.split(KEY, 1000)[:200], jax.random.split(KEY, 1000)
     assert is_fused(jax.vmap(run), narrow) and not is_fused(jax.vmap(run), wide)
@@ -68,7 +78,11 @@ def test_the_choice_is_made_again_under_vmap():
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_loop_lowers_for_accelerators(platform):
     def run(key):
-        return nj.solve(written_out(returns()), np.full(5, 0.2), key, 100, constraint=nj.sets.Simplex()).params
+        return nj.solve(
+            written_out(returns()), np.full(5, 0.2), key, 100, constraint=nj.sets.Simplex()
+        ).params
 
-    exported = jax.export.export(jax.jit(jax.vmap(run)), platforms=[platform])(jax.random.split(KEY, 4))
+    exported = jax.export.export(jax.jit(jax.vmap(run)), platforms=[platform])(
+        jax.random.split(KEY, 4)
+    )
     assert exported.platforms == (platform,) and exported.out_avals[0].shape == (4, 5)

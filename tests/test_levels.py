@@ -101,7 +101,11 @@ def test_rows_are_uniform_and_independent_across_levels_and_steps(rows):
     drawn = np.hstack(jax.vmap(lambda k: chain.draw(KEY, k)[0])(jnp.arange(50_000))).astype(int)
     assert drawn.min() >= 0 and drawn.max() < rows
     cells = drawn * 7 // rows
-    for a, b in ((cells[:, 0], cells[:, 1]), (cells[:, 0], cells[:, 2]), (cells[1:, 0], cells[:-1, 0])):
+    for a, b in (
+        (cells[:, 0], cells[:, 1]),
+        (cells[:, 0], cells[:, 2]),
+        (cells[1:, 0], cells[:-1, 0]),
+    ):
         assert stats.chisquare(np.bincount(7 * a + b)).pvalue > 1e-3
 
 
@@ -129,14 +133,18 @@ def test_an_oracle_can_have_a_sampler_and_a_domain():
         nj.oracle(lambda x, _, r: (r.mean(0) @ x, r.mean(0)), rows),
         nj.oracle(lambda x, y, _: (jnp.log(y), 1 / y), domain=lambda y: jnp.maximum(y, 1e-3)),
     ]
-    np.testing.assert_allclose(nj.diagnose(levels, np.ones(3)).gradient, np.array([2, 3, 4]) / 9, rtol=1e-6)
+    np.testing.assert_allclose(
+        nj.diagnose(levels, np.ones(3)).gradient, np.array([2, 3, 4]) / 9, rtol=1e-6
+    )
 
 
 def test_check_jacobian():
     def written(factor, noise=0.0):
         def fn(x, _, key):
             a, b = jax.random.normal(key, (2, 2, 3))
-            return jnp.sin((MATRIX + a) @ x), factor * jnp.cos((MATRIX + a) @ x)[:, None] * (MATRIX + a) + noise * b
+            return jnp.sin((MATRIX + a) @ x), factor * jnp.cos((MATRIX + a) @ x)[:, None] * (
+                MATRIX + a
+            ) + noise * b
 
         return fn
 
@@ -152,10 +160,18 @@ def test_check_jacobian():
 
 def test_data_as_people_hold_it():
     table = np.round(returns() * 1000)
-    forms = (table.astype(np.float32), table, table.astype(int), table.tolist(), pd.DataFrame(table))
+    forms = (
+        table.astype(np.float32),
+        table,
+        table.astype(int),
+        table.tolist(),
+        pd.DataFrame(table),
+    )
     starts = (np.ones(5, np.float32), np.ones(5), np.ones(5, int), [1] * 5, pd.Series([1.0] * 5))
     options = {"method": FIXED, "constraint": nj.sets.Simplex()}
-    runs = [nj.solve(written_out(t), x, KEY, 50, **options) for t, x in zip(forms, starts, strict=True)]
+    runs = [
+        nj.solve(written_out(t), x, KEY, 50, **options) for t, x in zip(forms, starts, strict=True)
+    ]
     for run in runs[1:]:
         np.testing.assert_allclose(run.params, runs[0].params, atol=1e-5)
 
@@ -200,7 +216,10 @@ def test_bad_data_is_named(data, size, message):
             [nj.level(lambda x, _, k: MATRIX @ x), nj.level(lambda x, y, k: y @ x)],
             r"(?s)levels\[1\] failed.*y = array\(2,\) from levels\[0\]",
         ),
-        ([nj.level(lambda x, _, k: x), nj.level(lambda x, y, k: y[3])], r"levels\[1\] failed.*out of bounds"),
+        (
+            [nj.level(lambda x, _, k: x), nj.level(lambda x, y, k: y[3])],
+            r"levels\[1\] failed.*out of bounds",
+        ),
         ([lambda x, _, k: (MATRIX @ x, MATRIX.T), SQUARE], r"levels\[0\].*must be array\(2, 3\)"),
         ([lambda x, _, k: (MATRIX @ x, lambda v: v), SQUARE], "matrix-free J"),
         ([lambda x, _, k: x @ x], r"must return \(G, J\).*nasajax.level"),

@@ -23,12 +23,17 @@ LEVELS = [nj.level(lambda x, _, s: jnp.sum((x - s) ** 2) / 2, CHAIN)]
 @pytest.mark.parametrize("method", [None, nj.linasa(theory=True), nj.nasa(batch=2)])
 @pytest.mark.parametrize("wrap", [lambda box: box, nj.icg])
 def test_the_stable_point_under_both_kinds_of_step(method, wrap):
-    found = nj.solve(LEVELS, START, KEY, 100_000, method=method, constraint=wrap(nj.sets.Box(-3, 3)))
+    found = nj.solve(
+        LEVELS, START, KEY, 100_000, method=method, constraint=wrap(nj.sets.Box(-3, 3))
+    )
     np.testing.assert_allclose(found.params, [2, -3, 1], atol=0.04)
 
 
 def test_a_chain_at_an_inner_level():
-    levels = [nj.level(lambda x, _, s: x - s, CHAIN), nj.level(lambda x, y, _: jnp.sum(jnp.log(jnp.cosh(y))))]
+    levels = [
+        nj.level(lambda x, _, s: x - s, CHAIN),
+        nj.level(lambda x, y, _: jnp.sum(jnp.log(jnp.cosh(y)))),
+    ]
     np.testing.assert_allclose(nj.solve(levels, START, KEY, 100_000).params, 2 * TARGET, atol=0.04)
 
 
@@ -65,7 +70,9 @@ def test_policy_evaluation_from_one_trajectory():
 
 def test_bad_chains_are_named():
     def solve(step, **options):
-        nj.solve([nj.level(lambda x, _, s: x @ x, nj.markov(step, START))], START, KEY, 5, **options)
+        nj.solve(
+            [nj.level(lambda x, _, s: x @ x, nj.markov(step, START))], START, KEY, 5, **options
+        )
 
     with pytest.raises(ValueError, match=r"pair \(state, sample\)"):
         solve(lambda s, x, key: s)

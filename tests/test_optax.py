@@ -57,7 +57,9 @@ def test_the_whole_method_takes_solves_steps(method, constraint, x64):
 
 
 def test_the_whole_method_converges_at_its_defaults():
-    np.testing.assert_allclose(train(nj.as_optax(bowl()), 10_000)[0][5000:].mean(0), TARGET, atol=0.06)
+    np.testing.assert_allclose(
+        train(nj.as_optax(bowl()), 10_000)[0][5000:].mean(0), TARGET, atol=0.06
+    )
 
 
 def test_samples_from_a_loader_and_a_nan_among_them():
@@ -69,14 +71,19 @@ def test_samples_from_a_loader_and_a_nan_among_them():
     np.testing.assert_allclose(updates, -2 * TARGET)
     assert optax.tree.get(state, "skipped") == 2
     for _ in range(10):
-        updates, state = tx.update(X0, state, X0, samples=[{"scale": np.full((4, 3), np.nan)}, None])
+        updates, state = tx.update(
+            X0, state, X0, samples=[{"scale": np.full((4, 3), np.nan)}, None]
+        )
     assert np.isnan(updates).all()
 
 
 def test_the_state_keeps_its_shape_and_suits_optaxs_tools():
     params = {"w": jnp.zeros(3, jnp.bfloat16)}
     levels = [nj.level(lambda p, _, key: p["w"] + jax.random.normal(key)), bowl()[1]]
-    for tx in (optax.inject_hyperparams(nj.estimate_gradient)(levels, tau=0.1), nj.as_optax(levels)):
+    for tx in (
+        optax.inject_hyperparams(nj.estimate_gradient)(levels, tau=0.1),
+        nj.as_optax(levels),
+    ):
         state = tx.init(params)
         updates, later = tx.update(params, state, params, key=KEY)
         chex.assert_trees_all_equal_shapes_and_dtypes(state, later)

@@ -43,7 +43,12 @@ def test_bounds_groups_and_turnover_match_cvxpy(risk):
         FRAME,
         0.3,
         risk,
-        lambda x: [x >= floors, x[1] <= 0.25, x[0] + x[4] <= 0.35, cp.abs(x[2] + x[3] - 0.51) <= 0.09],
+        lambda x: [
+            x >= floors,
+            x[1] <= 0.25,
+            x[0] + x[4] <= 0.35,
+            cp.abs(x[2] + x[3] - 0.51) <= 0.09,
+        ],
         lambda x: 2e-4 * cp.norm1(x - held),
     )
     assert found.objective == pytest.approx(value, abs=1e-7)
@@ -73,7 +78,10 @@ def test_a_riskless_column_by_sampling_alone():
 def test_a_simulator_reaches_the_closed_form():
     mean, deviation = np.array([0.01, 0.02, 0.03]), np.array([0.1, 0.15, 0.2])
     found = nj.portfolio(
-        lambda key: mean + deviation * jax.random.normal(key, (3,)), 2.0, risk="variance", assets=list("abc")
+        lambda key: mean + deviation * jax.random.normal(key, (3,)),
+        2.0,
+        risk="variance",
+        assets=list("abc"),
     )
     # Stationarity: mean - 4 variance x is one number for every asset.
     multiplier = (np.sum(mean / deviation**2) - 4) / np.sum(deviation**-2.0)
@@ -84,7 +92,12 @@ def test_a_simulator_reaches_the_closed_form():
 
 def test_data_as_people_hold_it():
     clean = nj.portfolio(FRAME).weights.to_numpy()
-    for held in (FRAME.to_numpy().tolist(), FRAME.astype("Float64"), FRAME.astype("float32"), jnp.asarray(FRAME)):
+    for held in (
+        FRAME.to_numpy().tolist(),
+        FRAME.astype("Float64"),
+        FRAME.astype("float32"),
+        jnp.asarray(FRAME),
+    ):
         np.testing.assert_allclose(nj.portfolio(held).weights, clean, atol=1e-5)
     np.testing.assert_allclose(nj.portfolio(FRAME * 100).weights, clean, atol=1e-5)
     basis_points = (FRAME * 1e4).round().astype(int)
@@ -136,7 +149,9 @@ def test_bad_input_is_named(table, options, message):
 def test_the_twelve_real_optima(data, name, risk):
     table = pd.read_csv(data / f"{name}.csv", index_col=0)
     start, simplex = np.full(table.shape[1], 1 / table.shape[1]), nj.sets.Simplex()
-    for row in pd.read_csv(data / "optima.csv").query("table == @name and risk == @risk").itertuples():
+    for row in (
+        pd.read_csv(data / "optima.csv").query("table == @name and risk == @risk").itertuples()
+    ):
 
         def left(solution, row=row):
             value = objective(table, solution.params, row.risk_aversion, risk == "semi")

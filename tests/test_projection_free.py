@@ -49,14 +49,18 @@ def test_icg_matches_its_rule_in_numpy(x64):
 
     levels = [nj.level(lambda x, *_: jnp.sum((x - target) ** 2) / 2)]
     constraint = nj.icg(nj.sets.L1Ball(1), max_calls=cap, tol=0)
-    found = nj.solve(levels, START, KEY, 30, method=nj.linasa(tau, beta), constraint=constraint, output="last")
+    found = nj.solve(
+        levels, START, KEY, 30, method=nj.linasa(tau, beta), constraint=constraint, output="last"
+    )
     np.testing.assert_allclose(found.params, x, atol=1e-10)
     assert found.oracle_calls == calls
 
 
 @pytest.mark.parametrize("method", [FIXED, nj.nasa(0.05, 2.0, 4), None])
 def test_an_object_with_only_an_lmo_is_a_constraint(method):
-    found = nj.solve(bowl(TARGET * 1.5), np.full(3, 9.0), KEY, 5000, method=method, constraint=Cube())
+    found = nj.solve(
+        bowl(TARGET * 1.5), np.full(3, 9.0), KEY, 5000, method=method, constraint=Cube()
+    )
     np.testing.assert_allclose(found.params, [1, -1, 0.75], atol=0.05)
     assert np.abs(found.params).max() <= 1 + 1e-6
 
@@ -74,19 +78,25 @@ def test_matrix_oracles_take_no_decomposition_and_may_be_inexact(region):
     target = np.random.default_rng(0).normal(size=(30, 30)) / 5
 
     def run(constraint):
-        return nj.solve(toward(target), np.zeros((30, 30)), KEY, 300, method=FIXED, constraint=constraint).params
+        return nj.solve(
+            toward(target), np.zeros((30, 30)), KEY, 300, method=FIXED, constraint=constraint
+        ).params
 
     assert not primitives(lambda: run(nj.icg(region))) & {"svd", "eigh"}
     assert primitives(lambda: run(region)) & {"svd", "eigh"}
     best = float(np.sum((region.project(target) - target) ** 2))
     for delta in (0.0, 0.01):
-        assert np.sum((run(nj.icg(region, delta=delta)) - target) ** 2) == pytest.approx(best, abs=0.05)
+        assert np.sum((run(nj.icg(region, delta=delta)) - target) ** 2) == pytest.approx(
+            best, abs=0.05
+        )
 
 
 def test_a_feasible_start_is_kept():
     start = np.full((4, 4), 0.25, np.float32)
     for region in (nj.sets.Birkhoff(), nj.sets.LpBall(3, 1), nj.icg(nj.sets.NuclearBall(3))):
-        np.testing.assert_array_equal(nj.solve(toward(start), start, KEY, 0, constraint=region).params, start)
+        np.testing.assert_array_equal(
+            nj.solve(toward(start), start, KEY, 0, constraint=region).params, start
+        )
 
 
 @pytest.mark.parametrize(

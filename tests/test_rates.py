@@ -11,7 +11,10 @@ START = np.full(4, 0.25)
 
 
 def study(depth, steps, **options):
-    options = {"gradient": functools.partial(nj.problems.sine_chain_gradient, depth=depth), **options}
+    options = {
+        "gradient": functools.partial(nj.problems.sine_chain_gradient, depth=depth),
+        **options,
+    }
     return nj.rate_study(nj.problems.sine_chain(depth), START, KEY, steps, **options)
 
 

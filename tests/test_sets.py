@@ -173,7 +173,10 @@ def test_caps_that_just_hold_the_budget():
     [
         (lambda: sets.Budget(0, 0.04).project(np.zeros(20)), "empty.*20 entries.*0.8"),
         (lambda: sets.Budget(0.1, 1).project(np.zeros(20)), "empty.*between 2 "),
-        (lambda: sets.Budget(0, 0.3, groups=[([0, 1], 0.7, 1)]).project(np.zeros(9)), "empty.*group 0"),
+        (
+            lambda: sets.Budget(0, 0.3, groups=[([0, 1], 0.7, 1)]).project(np.zeros(9)),
+            "empty.*group 0",
+        ),
         (lambda: sets.Budget(groups=[([0], 0.7, 1), ([1], 0.7, 1)]).project(np.zeros(3)), "empty"),
         (lambda: sets.Budget(groups=[([0, 5], 0, 1)]).project(np.zeros(3)), "group 0.*3 entries"),
         (lambda: sets.Box(1, 0), "empty.*lower is 1 and upper 0"),

@@ -17,7 +17,10 @@ from tests.common import FIXED, KEY, START, TARGET, bowl, returns, written_out
 SETUPS = {
     "default": {},
     "fixed": {"method": FIXED, "output": "random"},
-    "scheduled": {"method": nj.nasa(optax.linear_schedule(0.2, 0.01, 200), 5.0, 3), "output": "last"},
+    "scheduled": {
+        "method": nj.nasa(optax.linear_schedule(0.2, 0.01, 200), 5.0, 3),
+        "output": "last",
+    },
     "tau alone": {"method": nj.linasa(0.01), "constraint": nj.sets.L1Ball(2)},
     "icg": {"constraint": nj.icg(nj.sets.L2Ball(1))},
     "adam": {"optimizer": optax.adam(0.01), "confidence": 0.9},
@@ -30,7 +33,9 @@ def test_resuming_is_exact(name, first):
     whole = nj.solve(bowl(), START, KEY, 300, **SETUPS[name])
     state = pickle.loads(pickle.dumps(nj.solve(bowl(), START, KEY, first, **SETUPS[name]).state))
     rest = nj.solve(bowl(), START, KEY, 300 - first, state=state, **SETUPS[name])
-    chex.assert_trees_all_equal(*((s.params, s.state, s.samples, s.interval) for s in (whole, rest)))
+    chex.assert_trees_all_equal(
+        *((s.params, s.state, s.samples, s.interval) for s in (whole, rest))
+    )
 
 
 @pytest.mark.parametrize("name", SETUPS)
@@ -42,9 +47,13 @@ def test_jit_and_vmap_give_the_plain_result(name, x64):
     np.testing.assert_allclose(jax.jit(jax.vmap(run))(keys)[1], run(keys[1]), atol=1e-9)
 
 
-@pytest.mark.parametrize("method", [None, nj.nasa(), nj.linasa(theory=True), nj.nasa(theory=True), nj.linasa(beta=2)])
+@pytest.mark.parametrize(
+    "method", [None, nj.nasa(), nj.linasa(theory=True), nj.nasa(theory=True), nj.linasa(beta=2)]
+)
 def test_the_optimum_is_found(method):
-    np.testing.assert_allclose(nj.solve(bowl(), START, KEY, 20_000, method=method).params, TARGET, atol=0.04)
+    np.testing.assert_allclose(
+        nj.solve(bowl(), START, KEY, 20_000, method=method).params, TARGET, atol=0.04
+    )
 
 
 def test_plug_in_finds_the_biased_point():
@@ -54,7 +63,9 @@ def test_plug_in_finds_the_biased_point():
 
 def test_an_optax_optimizer_takes_the_steps():
     options = {"optimizer": optax.adam(0.01), "constraint": nj.sets.Box(-1, 2)}
-    np.testing.assert_allclose(nj.solve(bowl(), START, KEY, 5000, **options).params, [1, -1, 0.5], atol=0.06)
+    np.testing.assert_allclose(
+        nj.solve(bowl(), START, KEY, 5000, **options).params, [1, -1, 0.5], atol=0.06
+    )
 
 
 def test_the_theorems_settings():
@@ -73,7 +84,9 @@ def test_the_average_weighs_step_k_by_k():
 def test_the_random_iterate_is_drawn_in_proportion_to_tau():
     def run(key):
         method = nj.linasa(lambda k: 0.5 / (k + 1), 2.0)
-        found = nj.solve(bowl(), START, key, 6, method=method, output="random", record=("params", "gradient"))
+        found = nj.solve(
+            bowl(), START, key, 6, method=method, output="random", record=("params", "gradient")
+        )
         hits = [(found.history[n] == getattr(found, n)).all(1) for n in ("params", "gradient")]
         return hits[0] & hits[1]
 
@@ -90,7 +103,9 @@ def test_the_history_is_thinned():
     assert len(thin["step"]) <= 100 and thin["step"][-1] == 1050
     np.testing.assert_allclose(thin["objective"], full["objective"][thin["step"] - 1], atol=1e-6)
     chosen = run(at=[1, 10, 1000], record=lambda s: {"twice": 2 * s.objective})
-    np.testing.assert_allclose(chosen["twice"], 2 * full["objective"][np.array([0, 9, 999])], atol=1e-6)
+    np.testing.assert_allclose(
+        chosen["twice"], 2 * full["objective"][np.array([0, 9, 999])], atol=1e-6
+    )
     assert list(run(record=None)) == ["step"]
 
 
@@ -105,10 +120,17 @@ def test_pytrees_with_a_set_for_each_part():
             return jnp.maximum(x, 0)
 
     levels = [
-        nj.level(lambda p, _, key: jax.tree.map(lambda a: a + 0.1 * jax.random.normal(key, (3,)), p)),
+        nj.level(
+            lambda p, _, key: jax.tree.map(lambda a: a + 0.1 * jax.random.normal(key, (3,)), p)
+        ),
         nj.level(lambda p, y, _: sum(jnp.sum((leaf - TARGET) ** 2) for leaf in y.values())),
     ]
-    parts = {"free": None, "own": Positive(), "ball": nj.sets.L2Ball(1), "oracle": nj.sets.LpBall(2, 1)}
+    parts = {
+        "free": None,
+        "own": Positive(),
+        "ball": nj.sets.L2Ball(1),
+        "oracle": nj.sets.LpBall(2, 1),
+    }
     found = nj.solve(levels, dict.fromkeys(parts, START), KEY, 3000, constraint=parts)
     unit = TARGET / np.linalg.norm(TARGET)
     expected = {"free": TARGET, "own": np.maximum(TARGET, 0), "ball": unit, "oracle": unit}
@@ -122,15 +144,29 @@ def test_bfloat16_parameters_move_at_a_small_tau():
 
 
 def test_both_kinds_of_key_give_one_run():
-    runs = [nj.solve(bowl(), START, key, 50).params for key in (jax.random.key(3), jax.random.PRNGKey(3), KEY)]
+    runs = [
+        nj.solve(bowl(), START, key, 50).params
+        for key in (jax.random.key(3), jax.random.PRNGKey(3), KEY)
+    ]
     assert np.array_equal(runs[0], runs[1]) and not np.array_equal(runs[0], runs[2])
 
 
 def test_new_numbers_compile_nothing(compilations):
     def run(seed, tau, beta, table, steps):
         method = nj.linasa(optax.constant_schedule(tau), beta), nj.linasa(tau, beta), None
-        for levels, one in zip((written_out, written_out, lambda t: nj.problems.mean_deviation(t, beta)), method, strict=True):
-            nj.solve(levels(table), np.full(5, 0.2), seed, steps, method=one, constraint=nj.sets.Simplex())
+        for levels, one in zip(
+            (written_out, written_out, lambda t: nj.problems.mean_deviation(t, beta)),
+            method,
+            strict=True,
+        ):
+            nj.solve(
+                levels(table),
+                np.full(5, 0.2),
+                seed,
+                steps,
+                method=one,
+                constraint=nj.sets.Simplex(),
+            )
 
     other_key = jax.random.key(1)
     with compilations() as seen:
@@ -143,7 +179,10 @@ def test_new_numbers_compile_nothing(compilations):
 
 def test_closed_over_data_compile_nothing_and_are_not_baked_in(compilations):
     def run(matrix):
-        levels = [nj.level(lambda x, _, key: jax.nn.softplus(matrix @ x)), nj.level(lambda x, y, _: y.mean())]
+        levels = [
+            nj.level(lambda x, _, key: jax.nn.softplus(matrix @ x)),
+            nj.level(lambda x, y, _: y.mean()),
+        ]
         return nj.solve(levels, START, KEY, 0, method=FIXED).gradient
 
     run(np.ones((1000, 3)))
@@ -172,7 +211,9 @@ def test_a_long_plain_call_shows_a_bar(capsys, monkeypatch):
 
 def test_a_solution_prints_as_a_summary():
     text = repr(nj.solve(bowl(), START, KEY, 2000))
-    assert text.startswith("Solution: completed after 2,000 steps, 2,016 samples") and "tol=" in text
+    assert (
+        text.startswith("Solution: completed after 2,000 steps, 2,016 samples") and "tol=" in text
+    )
     assert len(text.splitlines()) < 8
 
 
@@ -208,9 +249,14 @@ def test_importing_changes_no_setting():
         (lambda: nj.solve(bowl(), START, KEY, 10, constraint=(0, 1)), "project or an lmo"),
         (lambda: nj.solve(bowl(), START, KEY, 10, method=nj.linasa), "such as nasajax.linasa"),
         (lambda: nj.solve(bowl(), START, KEY, 10, method=FIXED, optimizer=optax.sgd(1)), "beta"),
-        (lambda: nj.solve(bowl(), START, KEY, 9, method=nj.linasa(lambda k: k / 4, 1)), "Keep tau in"),
         (
-            lambda: nj.solve(bowl(), START, KEY, 9, method=FIXED, state=nj.solve(bowl(), START, KEY, 9).state),
+            lambda: nj.solve(bowl(), START, KEY, 9, method=nj.linasa(lambda k: k / 4, 1)),
+            "Keep tau in",
+        ),
+        (
+            lambda: nj.solve(
+                bowl(), START, KEY, 9, method=FIXED, state=nj.solve(bowl(), START, KEY, 9).state
+            ),
             "different problem",
         ),
     ],

@@ -26,7 +26,9 @@ def grid():
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 5))
 def test_any_grid_comes_back_in_order_with_shared_seeds(seeds, first, second):
     a, b = np.arange(first), np.arange(second) / 2
-    found = nj.sweep(lambda key, b, a: {"key": jax.random.key_data(key), "at": 100 * a + b}, KEY, seeds, a=a, b=b)
+    found = nj.sweep(
+        lambda key, b, a: {"key": jax.random.key_data(key), "at": 100 * a + b}, KEY, seeds, a=a, b=b
+    )
     np.testing.assert_array_equal(found["at"], np.tile((100 * a[:, None] + b)[..., None], seeds))
     keys = jax.random.key_data(jax.random.split(KEY, seeds))
     np.testing.assert_array_equal(found["key"], np.broadcast_to(keys, (first, second, seeds, 2)))
@@ -34,7 +36,9 @@ def test_any_grid_comes_back_in_order_with_shared_seeds(seeds, first, second):
 
 def test_each_run_is_the_run_on_its_own(grid):
     assert grid.params.shape == (3, 4, 3) and grid.history["objective"].shape == (3, 4, 100)
-    np.testing.assert_allclose(grid.params[1, 2], run(jax.random.split(KEY, 4)[2], 3.0).params, atol=1e-5)
+    np.testing.assert_allclose(
+        grid.params[1, 2], run(jax.random.split(KEY, 4)[2], 3.0).params, atol=1e-5
+    )
 
 
 def test_it_works_under_jit(grid):
@@ -45,7 +49,9 @@ def test_it_works_under_jit(grid):
 def test_the_problems_own_settings_and_data_can_be_swept(x64):
     def run(key, table, aversion, cap, steps):
         levels = nj.problems.mean_deviation(table, aversion)
-        return nj.solve(levels, np.full(5, 0.2), key, steps, constraint=nj.sets.Budget(0, cap)).params
+        return nj.solve(
+            levels, np.full(5, 0.2), key, steps, constraint=nj.sets.Budget(0, cap)
+        ).params
 
     tables = [returns(seed=0), returns(seed=1)]
     found = nj.sweep(run, KEY, 1, table=tables, aversion=[0.1, 2], cap=[0.3, 1], steps=[50, 200])

@@ -18,7 +18,9 @@ def test_tables_are_finished_exactly_in_any_units(x64):
         levels = nj.problems.mean_deviation(unit * table, 0.3, semi=True)
         found = nj.solve(levels, EQUAL, KEY, 10**6, constraint=SIMPLEX, tol=1e-9)
         assert found.status == nj.Status.CONVERGED and found.exact and found.steps < 2000
-        assert found.objective == pytest.approx(unit * objective(table, found.params, 0.3, True), rel=1e-12)
+        assert found.objective == pytest.approx(
+            unit * objective(table, found.params, 0.3, True), rel=1e-12
+        )
         assert found.objective / unit == pytest.approx(best, abs=1e-10) and found.gap / unit < 1e-10
         assert found.params.min() >= 0
     assert "converged" in repr(found) and "(exact)" in repr(found)
@@ -26,7 +28,9 @@ def test_tables_are_finished_exactly_in_any_units(x64):
 
 def test_a_long_table_takes_few_passes(x64):
     table = returns(400_000)
-    found = nj.solve(nj.problems.mean_deviation(table, 0.3), EQUAL, KEY, 10**6, constraint=SIMPLEX, tol=1e-8)
+    found = nj.solve(
+        nj.problems.mean_deviation(table, 0.3), EQUAL, KEY, 10**6, constraint=SIMPLEX, tol=1e-8
+    )
     assert found.status == nj.Status.CONVERGED and found.passes < 12
     covariance, x = np.cov(table.T, bias=True), np.asarray(found.params)
     gradient = 0.3 * covariance @ x / np.sqrt(x @ covariance @ x) - table.mean(0)
@@ -39,7 +43,13 @@ def test_a_sorted_table_that_no_part_represents(x64):
     features[:299_000, 2] = 0
     targets = features @ TARGET + rng.normal(size=len(features))
     rows = nj.minibatch((features, targets), 8)
-    found = nj.solve([nj.level(lambda x, _, r: jnp.mean((r[0] @ x - r[1]) ** 2), rows)], START, KEY, 100, tol=1e-10)
+    found = nj.solve(
+        [nj.level(lambda x, _, r: jnp.mean((r[0] @ x - r[1]) ** 2), rows)],
+        START,
+        KEY,
+        100,
+        tol=1e-10,
+    )
     assert found.status == nj.Status.CONVERGED
     np.testing.assert_allclose(found.params, np.linalg.lstsq(features, targets)[0], atol=1e-7)
 
@@ -52,13 +62,17 @@ def test_a_non_convex_problem_against_scipy(box, x64):
     ]
     found = nj.solve(levels, START, KEY, 100, constraint=box, tol=1e-9)
     bounds = [(None, 0.8 if box else None)] * 3
-    expected = optimize.minimize(optimize.rosen, START, jac=optimize.rosen_der, bounds=bounds, tol=1e-14).x
+    expected = optimize.minimize(
+        optimize.rosen, START, jac=optimize.rosen_der, bounds=bounds, tol=1e-14
+    ).x
     assert found.status == nj.Status.CONVERGED
     np.testing.assert_allclose(found.params, expected, atol=1e-5)
 
 
 def test_a_tolerance_beyond_float32_is_reported_as_missed():
-    found = nj.solve(nj.problems.mean_deviation(returns(), 0.3), EQUAL, KEY, 1000, constraint=SIMPLEX, tol=1e-14)
+    found = nj.solve(
+        nj.problems.mean_deviation(returns(), 0.3), EQUAL, KEY, 1000, constraint=SIMPLEX, tol=1e-14
+    )
     assert found.status == nj.Status.NOT_CONVERGED and 1e-14 < found.stationarity < 1e-5
     assert "float64" in repr(found)
 
@@ -70,7 +84,9 @@ def test_it_works_in_a_sweep(x64):
 
     grid = nj.sweep(run, KEY, 1, aversion=[0.1, 0.3, 1.0, 3.0])
     assert (grid.status == nj.Status.CONVERGED).all()
-    np.testing.assert_allclose(grid.objective[:, 0], [conic(returns(), a)[1] for a in (0.1, 0.3, 1, 3)], atol=1e-9)
+    np.testing.assert_allclose(
+        grid.objective[:, 0], [conic(returns(), a)[1] for a in (0.1, 0.3, 1, 3)], atol=1e-9
+    )
 
 
 def test_on_a_stream_the_status_is_true():
@@ -87,13 +103,21 @@ def test_on_a_stream_the_status_is_true():
 
 def test_a_level_that_mixes_its_rows_gets_no_exact_certificate():
     rows = nj.minibatch(np.arange(100.0) / 30, 2)
-    found = nj.solve([nj.level(lambda x, _, r: jnp.var(x * r) - x, rows)], 0.0, KEY, 50_000, tol=0.1)
+    found = nj.solve(
+        [nj.level(lambda x, _, r: jnp.var(x * r) - x, rows)], 0.0, KEY, 50_000, tol=0.1
+    )
     assert found.status == nj.Status.CONVERGED and not found.exact
     assert found.params == pytest.approx(1 / np.var(np.arange(100) / 30), rel=0.1)
     assert found.samples > 2 * (found.steps + 16)  # The checks' draws are counted.
 
 
 def test_a_start_at_the_optimum_has_converged():
-    found = nj.solve([nj.level(lambda x, *_: jnp.sum((x - TARGET) ** 2))], TARGET, jax.random.key(1), 10, tol=1e-6)
+    found = nj.solve(
+        [nj.level(lambda x, *_: jnp.sum((x - TARGET) ** 2))],
+        TARGET,
+        jax.random.key(1),
+        10,
+        tol=1e-6,
+    )
     assert found.status == nj.Status.CONVERGED
     np.testing.assert_array_equal(found.params, TARGET)

@@ -41,7 +41,9 @@ class Problem:
             def sample(key):
                 # Whole numbers, since a callback's thread would round floats to 32 bits.
                 n = jax.random.randint(key, (DIM,), -500, 500, jnp.int32)
-                jax.debug.callback(lambda n: self.seen[i].append(np.array(n) / 1e3), n, ordered=True)
+                jax.debug.callback(
+                    lambda n: self.seen[i].append(np.array(n) / 1e3), n, ordered=True
+                )
                 return n.astype(float) / 1e3
 
             def explicit(x, y, key):
@@ -125,7 +127,9 @@ def test_the_optax_form(depth, linearized):
     samples = 0.3 * np.random.default_rng(0).normal(size=(depth, STEPS + 1, DIM))
     levels = [nj.level(lambda *a, i=i: problem.value(i, *a, jnp)) for i in range(depth)]
     method = (nj.linasa if linearized else nj.nasa)(0.1, 1.5)
-    tx = nj.as_optax(levels, method, constraint=nj.sets.Box(LOWER, UPPER), example=list(samples[:, 0]))
+    tx = nj.as_optax(
+        levels, method, constraint=nj.sets.Box(LOWER, UPPER), example=list(samples[:, 0])
+    )
 
     def step(carry, batch):
         updates, state = tx.update(jnp.zeros(DIM), carry[1], carry[0], samples=list(batch))

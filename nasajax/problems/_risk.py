@@ -75,7 +75,9 @@ def mean_cvar(
     can be met. The other arguments are `mean_deviation`'s.
     """
     risk_aversion = _inputs.non_negative(risk_aversion, "risk_aversion")
-    alpha = _inputs.number(alpha, "alpha", lambda a: (a > 0) & (a < 1), "between 0 and 1, such as 0.95")
+    alpha = _inputs.number(
+        alpha, "alpha", lambda a: (a > 0) & (a < 1), "between 0 and 1, such as 0.95"
+    )
     rows, typical = scenarios(returns, batch_size)
     width = 1e-3
 
@@ -86,6 +88,8 @@ def mean_cvar(
         excess = -gains / typical - threshold + width / 2
         slope = jax.lax.stop_gradient(jnp.clip(excess / width, 0, 1))
         hinge = slope * (excess - width * slope / 2)
-        return risk_aversion * typical * (threshold + jnp.mean(hinge) / (1 - alpha)) - jnp.mean(gains)
+        return risk_aversion * typical * (threshold + jnp.mean(hinge) / (1 - alpha)) - jnp.mean(
+            gains
+        )
 
     return [level(objective, rows)]

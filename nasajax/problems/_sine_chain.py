@@ -44,10 +44,14 @@ def sine_chain(
     def noisy(last: bool, x: jax.Array, y: jax.Array | None, rows: jax.Array) -> jax.Array:
         y = x if y is None else y
         # The second term is zero, but its derivative is not.
-        noise = value_noise * rows[0, 0] + jacobian_noise * rows[0, 1] * (y - jax.lax.stop_gradient(y))
+        noise = value_noise * rows[0, 0] + jacobian_noise * rows[0, 1] * (
+            y - jax.lax.stop_gradient(y)
+        )
         return _outer(y) + noise.sum() / 4 if last else _inner(y, depth) + noise
 
-    return [level(functools.partial(noisy, i == depth - 1), minibatch(table, 1)) for i in range(depth)]
+    return [
+        level(functools.partial(noisy, i == depth - 1), minibatch(table, 1)) for i in range(depth)
+    ]
 
 
 def sine_chain_gradient(x: jax.Array, depth: int) -> jax.Array:

@@ -87,11 +87,17 @@ class GroupL1Ball(_Ball):
     def bind(self, x: Tree) -> Self:
         leaves = jax.tree.leaves(x)
         if self.groups is None and (len(leaves) > 1 or leaves[0].ndim > 1):
-            rows = [leaves[0].size // leaves[0].shape[0]] * leaves[0].shape[0] if len(leaves) == 1 else []
+            rows = (
+                [leaves[0].size // leaves[0].shape[0]] * leaves[0].shape[0]
+                if len(leaves) == 1
+                else []
+            )
             sizes = rows or [leaf.size for leaf in leaves]
             return self.replace(groups=np.repeat(np.arange(len(sizes)), sizes), count=len(sizes))
         if self.groups is None or self.groups.size != _trees.size(x):
-            raise ValueError(f"GroupL1Ball needs groups=, with a label for each entry of {describe(x)}.")
+            raise ValueError(
+                f"GroupL1Ball needs groups=, with a label for each entry of {describe(x)}."
+            )
         return self
 
     def _norms(self, x: jax.Array) -> jax.Array:

@@ -109,7 +109,9 @@ def spread(value: Tree, x: Tree, name: str) -> Tree:
     xp = jnp if _trees.traced(value) else np
     try:
         return jax.tree.map(
-            lambda v, part: jax.tree.map(lambda leaf: xp.broadcast_to(v, leaf.shape), part), value, x
+            lambda v, part: jax.tree.map(lambda leaf: xp.broadcast_to(v, leaf.shape), part),
+            value,
+            x,
         )
     except (ValueError, TypeError) as error:
         raise ValueError(

@@ -87,10 +87,18 @@ class Budget(VectorSet):
             roots = [root for root in roots if not mask[root[0]].any()] + [(*group, depth)]
             layers.setdefault(depth, []).append(group)
 
-        stacked = [_Layer(*map(xp.stack, zip(*layers[d], strict=True))) for d in sorted(layers)[:-1]]
+        stacked = [
+            _Layer(*map(xp.stack, zip(*layers[d], strict=True))) for d in sorted(layers)[:-1]
+        ]
         bounded = all_finite(lower) or all_finite(upper)
         return self.replace(
-            lower=lower, upper=upper, total=total, layers=stacked, groups=(), names=(), bounded=bounded
+            lower=lower,
+            upper=upper,
+            total=total,
+            layers=stacked,
+            groups=(),
+            names=(),
+            bounded=bounded,
         )
 
     def _nested(self, size: int) -> list[tuple[str, np.ndarray, Any, Any]]:
@@ -101,7 +109,9 @@ class Budget(VectorSet):
             try:
                 mask[members] = True
             except IndexError as error:
-                raise ValueError(f"group {name!r} must list indices among the {size} entries.") from error
+                raise ValueError(
+                    f"group {name!r} must list indices among the {size} entries."
+                ) from error
             groups.append((f"group {name!r}'s", mask, low, high))
         groups.sort(key=lambda group: group[1].sum())
         for (first, small, *_), (second, large, *_) in itertools.combinations(groups, 2):
@@ -117,7 +127,9 @@ class Budget(VectorSet):
         for masks, least, most in self.layers or ():
 
             def at(limits: Any, bound: Any, box: Any = (lower, upper), masks: Any = masks) -> Any:
-                points = jax.vmap(lambda m, s: rule(x, *(jnp.where(m, b, 0) for b in box), s))(masks, limits)
+                points = jax.vmap(lambda m, s: rule(x, *(jnp.where(m, b, 0) for b in box), s))(
+                    masks, limits
+                )
                 limited = masks & jnp.isfinite(limits)[:, None]
                 return jnp.where(limited.any(0), jnp.where(limited, points, 0).sum(0), bound)
 

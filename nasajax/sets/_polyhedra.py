@@ -124,4 +124,6 @@ class KSparse(VectorSet):
 
     def vertex_vector(self, direction: jax.Array) -> jax.Array:
         _, largest = jax.lax.top_k(jnp.abs(direction), min(self.k, direction.size))
-        return self.radius * jnp.zeros_like(direction).at[largest].set(-jnp.sign(direction[largest]))
+        return self.radius * jnp.zeros_like(direction).at[largest].set(
+            -jnp.sign(direction[largest])
+        )

@@ -25,7 +25,9 @@ def onto_simplex(x: jax.Array, total: Scalar, guess: Scalar) -> tuple[jax.Array,
     # The sum is convex in t: one step from anywhere lands below the root, and the rest climb to it.
     first = newton(jnp.minimum(guess, 0))
     t, _ = jax.lax.while_loop(
-        lambda pair: pair[1] > pair[0], lambda pair: (pair[1], newton(pair[1])), (first, newton(first))
+        lambda pair: pair[1] > pair[0],
+        lambda pair: (pair[1], newton(pair[1])),
+        (first, newton(first)),
     )
     return jnp.maximum(x - t, 0), t
 
