@@ -1,4 +1,4 @@
-"""How good `solve` is with no settings: on real portfolios, against tuning, and in its intervals."""
+"""How good `solve` is with no settings: on real portfolios, against tuning, in its intervals."""
 
 import argparse
 import itertools

@@ -47,7 +47,7 @@ class Task:
         return nj.problems.mean_deviation(self.table, AVERSION, semi=True)
 
     def add_numpy(self, name, table, accuracy):
-        """The rival is stopped at the first iterate that is good enough, at no charge for knowing."""
+        """The rival stops at its first good enough iterate, at no charge for knowing."""
         path = itertools.islice(references.accelerated(table, AVERSION, True), 60)
         count = next((i for i, x in enumerate(path) if self.left(x) <= accuracy), 25)
         self.add(

@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 
 import nasajax as nj
-from experiments.common import seconds, show
+from experiments.common import best_of, show
 
-SIDE, STEPS, KEY = 1000, 30, jax.random.key(0)
+SIDE, STEPS, KEY = 1000, 40, jax.random.key(0)
 
 
 def truth(rank, shift):
@@ -43,12 +43,12 @@ def completion():
         nj.level(lambda b, _, seen: jnp.mean((b.ravel()[seen[0]] - seen[1]) ** 2), observe),
         nj.level(lambda b, y, _: jnp.sqrt(y), domain=lambda y: jnp.maximum(y, 0.01)),
     ]
-    return levels, target, jnp.zeros((SIDE, SIDE)), (1e-6, 3e-6, 1e-5)
+    return levels, target, jnp.zeros((SIDE, SIDE)), (3e-7, 1e-6, 3e-6)
 
 
 def single_index():
-    """y = <A, B>² + noise, B of rank 3, A with four entries of ±1/2. The start has B's sign right."""
-    target = truth(3, 1.5)
+    """y = <A, B>² + noise, B of rank 3, A with four entries of ±1/2."""
+    target = truth(3, 1.5)  # Mostly positive, so that a constant start has its sign right.
 
     def observe(key):
         first, second, third = jax.random.split(key, 3)
@@ -64,12 +64,12 @@ def single_index():
         places, signs, y = seen
         return jnp.mean((jnp.sum(b.ravel()[places] * signs, 0) ** 2 - y) ** 2)
 
-    return [nj.level(loss, observe)], target, jnp.full((SIDE, SIDE), 0.5), (1e-5, 3e-5, 1e-4)
+    return [nj.level(loss, observe)], target, jnp.full((SIDE, SIDE), 0.5), (3e-6, 1e-5, 3e-5)
 
 
 def compare(levels, target, start, betas):
     ball = nj.sets.NuclearBall(np.linalg.norm(np.asarray(target), "nuc"))
-    constraints = {"SVD": (ball, STEPS), "ICG": (nj.icg(ball, delta=1e-3), 3 * STEPS)}
+    constraints = {"SVD": (ball, STEPS), "ICG": (nj.icg(ball, delta=1e-3), 5 * STEPS)}
     goal = None
     for name, (constraint, limit) in constraints.items():
 
@@ -83,18 +83,22 @@ def compare(levels, target, start, betas):
                 "record": error,
                 "progress": False,
             }
-            return nj.solve(levels, start, KEY, steps, method=nj.linasa(*setting), **options)
+            method, at = nj.linasa(*setting), range(1, steps + 1)
+            try:
+                return nj.solve(levels, start, KEY, steps, method=method, at=at, **options)
+            except nj.SolveError as error:
+                return error.solution
 
         paths = {
             s: np.asarray(run(s, limit).history["value"])
-            for s in itertools.product((0.2, 0.5, 1.0), betas)
+            for s in itertools.product((0.05, 0.1, 0.25), betas)
         }
         goal = goal or min(path.min() for path in paths.values())
         needed = {
             s: 1 + int(np.argmax(path <= goal)) for s, path in paths.items() if path.min() <= goal
         }
         best = min(needed, key=needed.get)
-        took = seconds(lambda best=best, needed=needed: run(best, needed[best]).params)
+        took = best_of(lambda best=best, needed=needed: run(best, needed[best]).params, 2)
         yield {
             "step": name,
             "tau": best[0],

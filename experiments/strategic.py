@@ -43,7 +43,7 @@ def logits(params, features):
 
 
 def respond(params, features, shifts, rounds):
-    """Gradient steps by each borrower, on the network's logit of default plus the cost of moving."""
+    """Gradient steps by each borrower, on the logit of default plus the cost of moving."""
 
     def burden(shifts):
         return jnp.sum(logits(params, shifted(features, shifts))) + jnp.sum(shifts**2) / (2 * EASE)

@@ -22,7 +22,7 @@ def _is_table(node: Any) -> bool:
     return isinstance(node, numbers.Number | np.generic | str | list)
 
 
-def _place(source: Any, index: tuple[int, ...]) -> str:
+def _place(source: Any, index: tuple[Any, ...]) -> str:
     if hasattr(source, "columns"):
         return f"row {source.index[index[0]]}, column {source.columns[index[1]]!r}"
     return f"index {[int(i) for i in index]}"
@@ -66,7 +66,7 @@ def array(
     is, for a setting that may be made before x64 is switched on.
     """
     if traced(source) or (isinstance(source, jax.Array) and not finite):
-        values = jnp.asarray(source)
+        values: Any = jnp.asarray(source)
         kept = not floating or jnp.issubdtype(values.dtype, jnp.floating)
         return values if kept else values.astype(float)
     given = _numeric(source, name)

@@ -131,10 +131,11 @@ def _hoist(closed: Any) -> tuple[Any, list[Any]]:
     variables, values = list(jaxpr.constvars), list(closed.consts)
 
     def lift(atom: Any) -> Any:
-        if not isinstance(atom, core.Literal) or atom.aval.dtype == jax.dtypes.float0:
+        aval = atom.aval
+        if not isinstance(atom, core.Literal) or aval.dtype == jax.dtypes.float0:
             return atom
-        variables.append(core.Var(atom.aval))
-        values.append(np.asarray(atom.val, atom.aval.dtype))
+        variables.append(core.Var(aval))
+        values.append(np.asarray(atom.val, aval.dtype))
         return variables[-1]
 
     # XLA turns a power with a known exponent into a product or a root, so leave those.

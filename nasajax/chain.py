@@ -116,7 +116,10 @@ class Chain(Node):
 
     def take(self, drawn: Tree, states: Tree, params: Tree) -> tuple[Tree, Tree]:
         """Returns the samplers' new states, and a sample for each level."""
-        pairs = [link.take(*a, params) for link, *a in zip(self.links, drawn, states, strict=True)]
+        pairs = [
+            link.take(one, state, params)
+            for link, one, state in zip(self.links, drawn, states, strict=True)
+        ]
         return tuple(state for state, _ in pairs), tuple(sample for _, sample in pairs)
 
     def admit(self, index: int, value: Tree) -> Tree:
@@ -168,8 +171,8 @@ def bind(levels: Any, params: Tree, batch: int = 1, samples: Sequence[Tree] | No
         y = links[-1].fn.result
     if not isinstance(y, jax.ShapeDtypeStruct) or y.shape != ():
         raise ValueError(
-            f"levels[{len(levels) - 1}], the last, must return a scalar, but returns {describe(y)}. "
-            "Reduce it with jnp.mean or jnp.sum, or check that the innermost level comes first."
+            f"levels[{len(levels) - 1}], the last, must return a scalar, but returns "
+            f"{describe(y)}. Reduce it with jnp.mean, or check that the innermost comes first."
         )
     groups: dict[Any, list[int]] = {}
     for i, (one, link) in enumerate(zip(levels, links, strict=True)):
@@ -184,7 +187,7 @@ def bind(levels: Any, params: Tree, batch: int = 1, samples: Sequence[Tree] | No
 def _checked_indices() -> Iterator[None]:
     """JAX otherwise reads y[3] of three entries as y[2]. The setting is global, hence the lock."""
     with _SETTING_LOCK:
-        before = jax.config.jax_check_static_indices
+        before = jax.config.values["jax_check_static_indices"]
         jax.config.update("jax_check_static_indices", True)
         try:
             yield

@@ -181,7 +181,8 @@ def check_jacobian(
             value, pull = jax.vjp(lambda *point: _trees.widen(of(*point, key)), *point)
             leaves, layout = jax.tree.flatten(value)
             parts = zip(jax.random.split(keys[0], len(leaves)), leaves, strict=True)
-            return pull(layout.unflatten(jax.random.normal(k, g.shape, g.dtype) for k, g in parts))
+            directions = [jax.random.normal(k, g.shape, g.dtype) for k, g in parts]
+            return pull(jax.tree.unflatten(layout, directions))
 
         return jax.lax.map(one, keys[1:], batch_size=64)
 
@@ -195,6 +196,6 @@ def check_jacobian(
             if not jnp.all(error <= 6 * (a - b).std(0) / draws**0.5 + rounding):
                 raise ValueError(
                     f"J does not match G in {name}{jax.tree_util.keystr(path)}: off by "
-                    f"{error.max():.3g} where the derivative reaches {jnp.abs(b.mean(0)).max():.3g}. "
+                    f"{error.max():.3g} in slopes of up to {jnp.abs(b.mean(0)).max():.3g}. "
                     "Check its signs, factors and transposes."
                 )

@@ -73,7 +73,7 @@ def sweep(table: Any, x: str, y: str, *, by: str | None = None, ax: Any = None) 
 def rates(
     studies: RateStudy | Mapping[str, RateStudy], against: str = "steps", *, ax: Any = None
 ) -> Any:
-    """E V against "steps", "samples" or "oracle_calls", with slopes. Dashes are its 95% quantile."""
+    """E V against "steps", "samples" or "oracle_calls". Dashes are V's 95% quantile."""
     ax, lines = _axes(ax), {}
     for label, study in _labelled(studies).items():
         rows, slope = study.table(), study.slope(against)
@@ -98,7 +98,7 @@ def _labelled(items: Any) -> Mapping[Any, Any]:
 def _band(ax: Any, x: Any, groups: Any, **style: Any) -> Any:
     finite = [np.asarray(group)[np.isfinite(group)] for group in groups]
     rows = [np.quantile(g, [0.1, 0.5, 0.9]) if g.size else [np.nan] * 3 for g in finite]
-    low, middle, high = np.transpose(rows)
+    low, middle, high = np.array(rows).T
     (line,) = ax.plot(x, middle, **style)
     ax.fill_between(x, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
     return line

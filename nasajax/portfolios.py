@@ -103,7 +103,7 @@ def portfolio(
         raise ValueError(f"risk must be one of {list(_RISKS)}, but is {risk!r}.")
     make_levels, measure = _RISKS[risk]
     simulated = callable(returns)
-    with jax.enable_x64(jax.config.jax_enable_x64 or not simulated):
+    with jax.enable_x64(jax.config.values["jax_enable_x64"] or not simulated):
         table = (
             simulate(returns, _SIMULATED_ROWS) if simulated else _inputs.array(returns, "returns")
         )

@@ -126,7 +126,11 @@ def rate_study(
 
         def run(key: jax.Array) -> Tree:
             running, measuring = jax.random.split(key)
-            options = {"output": "last", "record": ("params", "gradient", "tau"), "at": middles}
+            options: Any = {
+                "output": "last",
+                "record": ("params", "gradient", "tau"),
+                "at": middles,
+            }
             solution = solve(
                 levels, params, running, n, method=method, constraint=region, **options
             )

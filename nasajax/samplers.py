@@ -27,7 +27,7 @@ def random_words(key: jax.Array, number: Scalar, count: int) -> jax.Array:
     They come from Philox, which on CPUs runs and compiles several times as fast as Threefry.
     """
     data = jax.random.key_data(key)
-    stream = jax.random.wrap_key_data(jnp.resize(data, 2), impl="philox4x32")
+    stream = jax.random.wrap_key_data(jnp.stack([data[0], data[:2][-1]]), impl="philox4x32")
     stream = functools.reduce(jax.random.fold_in, [*data[2:], number], stream)
     stream = jax.random.wrap_key_data(once(jax.random.key_data(stream)), impl="philox4x32")
     return once(jax.random.bits(stream, (count,), jnp.uint32))

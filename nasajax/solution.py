@@ -88,7 +88,8 @@ class Solution:
             tally = ", ".join(f"{n} {_words(code)}" for code, n in zip(codes, counts, strict=True))
             return f"Solutions of shape {np.shape(self.status)}: {tally}. nasajax.table lists them."
         rows = "\n".join(f"  {name:<13}{text}" for name, text in self._rows())
-        return f"Solution: {_words(self.status)} after {self.steps:,} steps, {self.samples:,} samples\n{rows}"
+        costs = f"{self.steps:,} steps, {self.samples:,} samples"
+        return f"Solution: {_words(self.status)} after {costs}\n{rows}"
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         yield (

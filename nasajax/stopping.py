@@ -126,17 +126,15 @@ def _take_stock(
 def _next_stop(
     loop: Loop, goal: Tolerance, found: Certificate, until: Scalar, steps: Scalar
 ) -> Scalar:
-    chain, first = loop.iteration.chain, _FIRST_CHECK
+    chain = loop.iteration.chain
+    first: Scalar = _FIRST_CHECK
     if chain.finite:
         half_pass = sum(chain.rows) // max(2 * chain.samples, 1)
         first = jnp.where(goal.hurry, max(first, half_pass), steps)
     # Sampling error falls as the root of the steps, which says when to look again.
     growth = jnp.clip(jnp.nan_to_num((found.stationarity / goal.tol) ** 2), 2, 8)
-    return jnp.where(
-        jnp.maximum(until * growth, first) < steps,
-        jnp.maximum(until * growth, first).astype(jnp.int32),
-        steps,
-    )
+    stop = jnp.maximum(until * growth, first)
+    return jnp.where(stop < steps, stop.astype(jnp.int32), steps)
 
 
 @jax.jit

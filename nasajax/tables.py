@@ -28,7 +28,7 @@ def table(result: Tree, /, **axes: Any) -> "pd.DataFrame":
 
     Args:
       result: what `sweep` returned. A `Solution` gives its status, objective, counts and params.
-      **axes: the axes given to `sweep`, in its order, as labels. They become the index, with "seed".
+      **axes: the axes given to `sweep`, in its order, as labels. With "seed", the index.
     """
     import pandas as pd  # Slow to import, and needed nowhere else.
 

@@ -66,13 +66,11 @@ def _transformation(
         return Iteration(levels, params, method, region, hold=1, samples=samples)
 
     def init(params: Tree) -> Iterate:
-        zero = jnp.int32(0)
         # Its fields are prefixes of a real state's, which is what `optax.tree.map_params` needs.
-        unshaped = Iterate(zero, zero, zero, params, Estimate((), 0.0, params), (), (), None)
+        zero: Any = jnp.int32(0)
+        unshaped = Iterate(zero, zero, zero, params, Estimate(zero, zero, params), zero, zero, zero)
         if not jax.tree.leaves(params):
-            return unshaped._replace(
-                estimate=Estimate(0.0, 0.0, params), chains=0, inner=0, scale=0
-            )
+            return unshaped
         params = _inputs.parameters(params)
         try:
             iteration = bound(params, _given(example, levels))

@@ -47,7 +47,7 @@ def simulate(returns: Any, rows: int) -> Any:
 
 
 def _refuse_prices(table: np.ndarray, names: Any) -> None:
-    """Prices are always positive, and are large or wander. An interest rate alone may wander too."""
+    """Prices are positive, and are large or wander. A lone interest rate may wander too."""
     if len(table) < 3:
         return
     positive = table.min(0) > 0

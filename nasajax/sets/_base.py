@@ -189,6 +189,7 @@ class Product(Set):
     """
 
     static = ("layout",)
+    layout: Any
 
     def __init__(self, sets: Tree) -> None:
         self.parts, self.layout = jax.tree.flatten(sets, is_leaf=_is_part)
@@ -211,7 +212,7 @@ class Product(Set):
         return self.layout.flatten_up_to(x)
 
     def each(self, method: str, x: Tree, *lists: list[Any]) -> tuple[Tree, list[Any]]:
-        """Calls a method of each part on its piece of `x`, and joins the points that they return."""
+        """Calls a method of each part on its piece of `x`, and joins the points returned."""
         rows = zip(self.parts, self.split(x), *lists, strict=True)
         points, extras = zip(*(getattr(part, method)(*args) for part, *args in rows), strict=True)
         return self.layout.unflatten(points), list(extras)

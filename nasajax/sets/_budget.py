@@ -125,15 +125,9 @@ class Budget(VectorSet):
         # Entries rise together with their group's sum. So a limit on the sum amounts to bounds on
         # the entries: their values when the sum is at that limit.
         for masks, least, most in self.layers or ():
-
-            def at(limits: Any, bound: Any, box: Any = (lower, upper), masks: Any = masks) -> Any:
-                points = jax.vmap(lambda m, s: rule(x, *(jnp.where(m, b, 0) for b in box), s))(
-                    masks, limits
-                )
-                limited = masks & jnp.isfinite(limits)[:, None]
-                return jnp.where(limited.any(0), jnp.where(limited, points, 0).sum(0), bound)
-
-            lower, upper = at(least, lower), at(most, upper)
+            inside = jnp.where(masks, lower, 0), jnp.where(masks, upper, 0)
+            lower = _at_limits(rule, x, masks, inside, least, lower)
+            upper = _at_limits(rule, x, masks, inside, most, upper)
         return rule(x, lower, upper, self.total)
 
     def nearest_vector(self, x: jax.Array, hint: Tree) -> tuple[jax.Array, Tree]:
@@ -145,6 +139,13 @@ class Budget(VectorSet):
         lower = jnp.fmax(low, self.total - (high.sum() - high))
         upper = jnp.fmin(high, self.total - (lower.sum() - lower))
         return self._solve(_fill, direction, lower, upper)
+
+
+def _at_limits(rule: Rule, x: jax.Array, masks: Any, inside: Any, limits: Any, bound: Any) -> Any:
+    """The entries when each group sums to its limit; `bound` where there is none."""
+    points = jax.vmap(rule, (None, 0, 0, 0))(x, inside[0], inside[1], limits)
+    limited = masks & jnp.isfinite(limits)[:, None]
+    return jnp.where(limited.any(0), jnp.where(limited, points, 0).sum(0), bound)
 
 
 def _fill(cost: jax.Array, lower: jax.Array, upper: jax.Array, total: Scalar) -> jax.Array:

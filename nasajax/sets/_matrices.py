@@ -17,11 +17,12 @@ class _MatrixSet(Set):
     square = costly = True
 
     def bind(self, x: Tree) -> Self:
-        shape = getattr(x, "shape", ())
+        shape: Any = getattr(x, "shape", ())
         if len(shape) != 2 or (self.square and shape[0] != shape[1]):
             raise ValueError(
-                f"{type(self).__name__} holds {'square ' * self.square}matrices, not {describe(x)}. "
-                "For one part of a pytree, pass a pytree of sets, such as {'w': the_set, 'b': None}."
+                f"{type(self).__name__} holds {'square ' * self.square}matrices, not "
+                f"{describe(x)}. For one part of a pytree, pass a pytree of sets, such as "
+                "{'w': the_set, 'b': None}."
             )
         return self
 
