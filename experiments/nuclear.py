@@ -1,9 +1,10 @@
 """1000 × 1000 low-rank problems in a nuclear ball: ICG against projection by SVD.
 
-Both get the same grid of tau and beta. The target is the error that the SVD method's best setting
-has after `STEPS` steps, and each is then timed, warm, for the fewest steps that reach it.
+Both get the same samples in a step, and the same grid of tau and beta. For each of several errors,
+each is timed, warm, at the setting that reaches it in the fewest steps.
 """
 
+import functools
 import itertools
 
 import jax
@@ -12,9 +13,9 @@ import numpy as np
 import pandas as pd
 
 import nasajax as nj
-from experiments.common import best_of, show
+from experiments.common import seconds, show
 
-SIDE, STEPS, KEY = 1000, 40, jax.random.key(0)
+SIDE, GOALS, KEY = 1000, (0.1, 0.05, 0.03), jax.random.key(0)
 
 
 def truth(rank, shift):
@@ -43,7 +44,7 @@ def completion():
         nj.level(lambda b, _, seen: jnp.mean((b.ravel()[seen[0]] - seen[1]) ** 2), observe),
         nj.level(lambda b, y, _: jnp.sqrt(y), domain=lambda y: jnp.maximum(y, 0.01)),
     ]
-    return levels, target, jnp.zeros((SIDE, SIDE)), (3e-7, 1e-6, 3e-6)
+    return levels, target, jnp.zeros((SIDE, SIDE)), (3e-7, 1e-6)
 
 
 def single_index():
@@ -64,56 +65,48 @@ def single_index():
         places, signs, y = seen
         return jnp.mean((jnp.sum(b.ravel()[places] * signs, 0) ** 2 - y) ** 2)
 
-    return [nj.level(loss, observe)], target, jnp.full((SIDE, SIDE), 0.5), (3e-6, 1e-5, 3e-5)
+    return [nj.level(loss, observe)], target, jnp.full((SIDE, SIDE), 0.5), (3e-6, 1e-5)
 
 
-def compare(levels, target, start, betas):
-    ball = nj.sets.NuclearBall(np.linalg.norm(np.asarray(target), "nuc"))
-    constraints = {"SVD": (ball, STEPS), "ICG": (nj.icg(ball, delta=1e-3), 5 * STEPS)}
-    goal = None
-    for name, (constraint, limit) in constraints.items():
+def race(levels, target, start, betas, constraint, limit):
+    """Yields the steps and seconds to reach each goal, in mean squared error of the matrix."""
 
-        def run(setting, steps, constraint=constraint):
-            def error(snapshot):
-                return jnp.mean((snapshot.params - target) ** 2)
+    def run(setting, steps, **options):
+        options |= {"constraint": constraint, "output": "last", "progress": False}
+        return nj.solve(levels, start, KEY, steps, method=nj.linasa(*setting), **options)
 
-            options = {
-                "constraint": constraint,
-                "output": "last",
-                "record": error,
-                "progress": False,
-            }
-            method, at = nj.linasa(*setting), range(1, steps + 1)
-            try:
-                return nj.solve(levels, start, KEY, steps, method=method, at=at, **options)
-            except nj.SolveError as error:
-                return error.solution
+    def path(setting):
+        try:
+            found = run(
+                setting, limit, record=lambda s: jnp.mean((s.params - target) ** 2), every=1
+            )
+        except nj.SolveError as error:
+            found = error.solution
+        return np.asarray(found.history["value"])
 
-        paths = {
-            s: np.asarray(run(s, limit).history["value"])
-            for s in itertools.product((0.05, 0.1, 0.25), betas)
-        }
-        goal = goal or min(path.min() for path in paths.values())
-        needed = {
-            s: 1 + int(np.argmax(path <= goal)) for s, path in paths.items() if path.min() <= goal
-        }
-        best = min(needed, key=needed.get)
-        took = best_of(lambda best=best, needed=needed: run(best, needed[best]).params, 2)
-        yield {
-            "step": name,
-            "tau": best[0],
-            "beta": best[1],
-            "error": goal,
-            "steps": needed[best],
-            "seconds": took,
-        }
+    paths = {s: path(s) for s in itertools.product((0.04, 0.1, 0.25), betas)}
+    least = min(errors.min(initial=np.inf) for errors in paths.values())
+    run(next(iter(paths)), 1)  # Compiles the timed call.
+    for goal in GOALS:
+        reached = [(1 + np.argmax(e <= goal), s) for s, e in paths.items() if np.any(e <= goal)]
+        row = {"error": goal, "least error": least, "steps": np.nan, "seconds": np.nan}
+        if reached:
+            steps, setting = min(reached)
+            row |= {"steps": steps, "seconds": seconds(functools.partial(run, setting, steps))}
+        yield row
 
 
 def main():
-    for problem in (completion, single_index):
-        table = pd.DataFrame(compare(*problem()))
-        table["× SVD"] = table["seconds"][0] / table["seconds"]
-        show(problem.__doc__, table, index=False)
+    for make in (completion, single_index):
+        problem = make()
+        ball = nj.sets.NuclearBall(np.linalg.norm(np.asarray(problem[1]), "nuc"))
+        ways = {"SVD": (ball, 32), "ICG": (nj.icg(ball, delta=1e-3), 160)}
+        frames = {
+            n: pd.DataFrame(race(*problem, *way)).set_index("error") for n, way in ways.items()
+        }
+        table = pd.concat(frames, axis=1)
+        table["speed-up"] = table["SVD", "seconds"] / table["ICG", "seconds"]
+        show(make.__doc__, table)
 
 
 if __name__ == "__main__":

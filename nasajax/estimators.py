@@ -48,6 +48,10 @@ class MovingAverage(Node):
             True  # Whether the last level's w, which never affects x, is corrected too.
         )
 
+    def delay(self, chain: Chain) -> int:
+        """How many averages stand between a move of x and the outermost level's input."""
+        return 0 if self.linearized else len(chain.links) - 1
+
     def track(
         self,
         chain: Chain,
@@ -74,6 +78,9 @@ class MovingAverage(Node):
 
 class PlugIn(MovingAverage):
     """The biased control: each level is sampled at the sample of the one below, not at w."""
+
+    def delay(self, chain: Chain) -> int:
+        return 0
 
     def track(self, chain: Chain, *step: Any, fresh: Scalar) -> tuple[tuple[Tree, ...], Sampled]:
         return super().track(chain, *step, fresh=jnp.array(True))

@@ -52,7 +52,7 @@ class Iteration(Node):
     scouting are the warm-up, which comes before step 0.
     """
 
-    static = ("hold", "warm_up", "reuse")
+    static = ("hold", "warm_up", "reuse", "delay")
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Iteration(Node):
                 f"method must be made by a call such as nasajax.linasa(), not {method!r}."
             )
         self.chain = bind(levels, params, method.batch_for(steps), samples)
-        self.estimator = method.estimator
+        self.estimator, self.delay = method.estimator, method.estimator.delay(self.chain)
         self.tau, self.beta = method.settings(len(levels), steps, self.chain.markov)
         if optimizer is None:
             self.step = Proximal(finder(region))
@@ -102,7 +102,7 @@ class Iteration(Node):
         k, age = iteration - self.warm_up, iteration - self.hold
         tau, beta = (s(jnp.maximum(k, 0)) if callable(s) else s for s in (self.tau, self.beta))
         if beta is None or tau is None:
-            ours = tuning.default_tau(jnp.maximum(age, 0).astype(float))
+            ours = tuning.default_tau(jnp.maximum(age, 0).astype(float), self.delay)
             tau = ours if tau is None else jnp.where(k < 0, ours, tau)
         # Holding weighs later samples more, as they are taken at better estimates.
         tau = jnp.where(age < 0, 2 / (iteration + 2.0), tau)
@@ -142,7 +142,9 @@ class Iteration(Node):
             values[:-1], values[-1], once(_trees.toward(old.gradient, gradient, tau))
         )
         if scale is not None:
-            scale = tuning.adapt(scale, x, dx, gradient, estimate, inputs.tau, inputs.age)
+            scale = tuning.adapt(
+                scale, x, dx, gradient, estimate, inputs.tau, inputs.age, self.delay
+            )
         return state._replace(params=moved, estimate=estimate, chains=chains, scale=scale), sampled
 
 

@@ -19,13 +19,16 @@ from nasajax._trees import Scalar, Tree
 from nasajax.estimators import Estimate
 
 WARM_UP = 16  # Steps that hold x still, to start w and z.
-SCOUTING = 64  # More, at our own tau, to find the scale when the user's tau may be too slow to.
+SCOUTING = 240  # More, at our own tau, to find the scale when the user's tau may be too slow to.
 OPTIMIZER_TAU = 0.1  # Ahead of an optimizer's own momentum, a long average only adds lag.
 
 
-def default_tau(k: Scalar) -> Scalar:
-    """Decays faster than k^-1/2, so that the bias, of order tau, falls below the noise."""
-    return 0.7 * (1 + k / 30) ** -0.8
+def default_tau(k: Scalar, delay: int) -> Scalar:
+    """Decays faster than k^-1/2, so that the bias, of order tau, falls below the noise.
+
+    Estimates that trail x by `delay` averages would then be too slow to follow it.
+    """
+    return 0.7 * (1 + k / 30) ** (-0.5 if delay else -0.8)
 
 
 class Scale(NamedTuple):
@@ -57,7 +60,14 @@ def clip(scale: Scale, gradient: Tree, age: Scalar) -> Tree:
 
 
 def adapt(
-    old: Scale, x: Tree, dx: Tree, gradient: Tree, estimate: Estimate, tau: Scalar, age: Scalar
+    old: Scale,
+    x: Tree,
+    dx: Tree,
+    gradient: Tree,
+    estimate: Estimate,
+    tau: Scalar,
+    age: Scalar,
+    delay: int,
 ) -> Scale:
     """Updates the scale after x moved by `dx`. `age` counts moves, and is negative before any."""
     warm, tau = age < 0, jnp.maximum(tau, 1e-9)
@@ -65,6 +75,7 @@ def adapt(
     time = memory * tau
     # The time to forget: ever more of it in the run, which is what averaging needs.
     settle = 0.4 + 0.08 * jnp.sqrt(time * jnp.sqrt(time))
+    settle += (delay + 1) ** 2 / 2 if delay else 0  # Slower than the swings that a delay causes.
     rate = jnp.where(warm, tau, 12 / (memory + 8))
 
     now = _trees.square(dx) / tau**2
@@ -86,12 +97,21 @@ def adapt(
     beta = jnp.where((beta > 0) & jnp.isfinite(beta), beta, old.beta)
     # Where F is flat x never settles, and the step would grow for ever. Only drift may raise it,
     # after the first steps, which are too few to show drift.
-    drifting = (distance * old.beta**2 > time * force / 4) | (age < SCOUTING)
+    drifting = (distance * old.beta**2 > time * force / 4) | (age < 64)
     stride = jnp.where(warm, tau / beta, jnp.maximum(old.stride, drifting * tau / beta))
     beta = jnp.maximum(beta, tau / (2.5 * stride))
+    # One wild sample in the warm-up can leave steps too small to change x, and so to be measured.
+    visible = tau * _beta_at_rounding(x, estimate.gradient)
+    beta = jnp.where((age < 512) & (visible > 0), jnp.minimum(beta, visible), beta)
     return _trees.cast(
         Scale(beta, lag, spread, force, speed, power, stride, 0.4 * time * speed), old
     )
+
+
+def _beta_at_rounding(x: Tree, z: Tree) -> jax.Array:
+    """The beta at which z / beta is a few roundings of x."""
+    blur = jax.tree.map(lambda a, b: 16 * jnp.finfo(a.dtype).eps * jnp.abs(a * b), x, z)
+    return _trees.square(z) / _trees.total(blur)
 
 
 def _first_distance(x: Tree, objective: jax.Array, power: jax.Array) -> jax.Array:

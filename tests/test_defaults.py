@@ -6,7 +6,7 @@ import pytest
 
 import nasajax as nj
 from experiments import coverage, varied
-from tests.common import KEY, START, TARGET, bowl
+from tests.common import KEY, START, TARGET, bowl, returns, written_out
 
 
 @pytest.mark.parametrize("start", [START, np.ones(3)])
@@ -49,9 +49,23 @@ def test_beta_is_found_for_any_tau(tau):
 def test_a_start_with_no_scale_at_all():
     # x and F are both zero there.
     found = nj.solve(
-        [nj.level(lambda x, _, key: x * (x - 2000 + jax.random.normal(key)))], 0.0, KEY, 1000
+        [nj.level(lambda x, _, key: x * (x - 2000 + jax.random.normal(key)))], 0.0, KEY, 3000
     )
     assert found.params == pytest.approx(1000, abs=0.1)
+
+
+def test_a_wild_sample_in_the_warm_up_does_not_freeze_the_run():
+    def run(key):
+        # With one row and so low a floor, the first gradients can be thousands of times too large.
+        levels = written_out(returns(), size=1)
+        return nj.solve(levels, np.full(5, 0.2), key, 3000, constraint=nj.sets.Simplex()).params
+
+    assert np.abs(nj.sweep(run, KEY, 256) - 0.2).max(1).min() > 0.05
+
+
+def test_nasa_settles_on_a_deep_chain():
+    found = nj.solve(nj.problems.sine_chain(8), np.full(4, 0.25), KEY, 20_000, method=nj.nasa())
+    assert np.linalg.norm(nj.problems.sine_chain_gradient(found.params, 8)) < 0.15
 
 
 def test_the_warm_up_is_counted():

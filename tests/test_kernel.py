@@ -23,7 +23,7 @@ def everything(x, key):
         + jnp.log1p(y**2) ** 1.5
     )
     y = (
-        jax.lax.cond(e[0] > 0, jnp.tanh, jnp.sin, y) * jax.lax.rsqrt(1 + jnp.abs(y))
+        jax.lax.cond(e[0] > 0, jnp.tanh, jnp.sin, e) * jnp.tanh(y) * jax.lax.rsqrt(1 + jnp.abs(y))
         + jnp.floor(e) % 2
     )
     return MATRIX @ y + jax.nn.logsumexp(y) + e[jnp.argmax(e)] + jnp.sign(e) * jnp.ceil(e).min()

@@ -87,7 +87,7 @@ def test_matrix_oracles_take_no_decomposition_and_may_be_inexact(region):
     best = float(np.sum((region.project(target) - target) ** 2))
     for delta in (0.0, 0.01):
         assert np.sum((run(nj.icg(region, delta=delta)) - target) ** 2) == pytest.approx(
-            best, abs=0.05
+            best, rel=0.005
         )
 
 

@@ -1,6 +1,6 @@
 """Sets of matrices, whose oracles are far cheaper than their projections."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
