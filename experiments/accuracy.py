@@ -115,7 +115,7 @@ def main():
         )
     if "coverage" in parts:
         rows = {}
-        for steps, depth in itertools.product((2000, 20_000), (1, 2, 3)):
+        for steps, depth in itertools.product((2000, 10_000), (1, 2, 3)):
             for name, row in zip(
                 ("coverage", "width / ideal"), coverage.measure(depth, steps, 1000), strict=True
             ):

@@ -95,7 +95,8 @@ def call(fn: Callable[..., Tree], *args: Tree) -> Tree:
 
 
 def _fused_if_it_fits(loop: Callable[..., Tree]) -> Callable[..., Tree]:
-    if jax.default_backend() != "cpu":
+    # With several devices, sharding could put a collective in the kernel, which it cannot hold.
+    if jax.default_backend() != "cpu" or jax.device_count() > 1:
         return functools.partial(loop, False)
 
     @jax.custom_batching.custom_vmap
@@ -103,9 +104,10 @@ def _fused_if_it_fits(loop: Callable[..., Tree]) -> Callable[..., Tree]:
         fused = jax.jit(functools.partial(loop, True))
         if not all(map(_fits, equations(fused.trace(*args).jaxpr.jaxpr))):
             return loop(False, *args)
-        # XLA aborts on a kernel with an unused argument, so the kernel returns them all.
+        # XLA aborts on a kernel with an unused argument, so the kernel returns them all, and is
+        # not shown which are constants, which it would copy in.
         keep = jax.lax.optimization_barrier
-        return keep(_kernel(lambda *args: keep((fused(*args), args)))(*args))[0]
+        return keep(_kernel(lambda *args: keep((fused(*args), args)))(*keep(args)))[0]
 
     @decide.def_vmap
     def batch(_: int, batched: Tree, *args: Tree) -> tuple[Tree, Tree]:

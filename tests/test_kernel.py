@@ -75,6 +75,17 @@ def test_the_choice_is_made_again_under_vmap():
     np.testing.assert_allclose(jax.vmap(run)(narrow), jax.vmap(run)(wide)[:200], atol=1e-5)
 
 
+def test_a_kernel_whose_arguments_are_constants_compiles():
+    # XLA copies constants into a call, and then aborts on the arguments that this leaves unused.
+    tx = nj.as_optax(written_out(returns()), FIXED, constraint=nj.sets.Simplex())
+    x = jnp.full(5, 0.2)
+
+    def update():
+        return tx.update(0 * x, tx.init(x), x, key=KEY)[0]
+
+    np.testing.assert_allclose(jax.jit(update)(), update(), atol=1e-7)
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_loop_lowers_for_accelerators(platform):
     def run(key):
