@@ -100,7 +100,7 @@ def main():
     for make in (completion, single_index):
         problem = make()
         ball = nj.sets.NuclearBall(np.linalg.norm(np.asarray(problem[1]), "nuc"))
-        ways = {"SVD": (ball, 32), "ICG": (nj.icg(ball, delta=0.1), 160)}
+        ways = {"SVD": (ball, 32), "ICG": (nj.icg(ball, delta=1e-3), 160)}
         frames = {
             n: pd.DataFrame(race(*problem, *way)).set_index("error") for n, way in ways.items()
         }
