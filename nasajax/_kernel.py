@@ -29,10 +29,11 @@ _PLAIN = frozenset(
     """
     abs add add_any and argmax argmin bitcast_convert_type broadcast_in_dim ceil clamp concatenate
     convert_element_type copy cos div dot_general dynamic_update_slice eq erf erf_inv exp expm1
-    floor ge gt integer_pow iota is_finite le log log1p logistic lt max min mul mulhi ne neg not or
-    pad pow random_bits random_fold_in random_split random_unwrap random_wrap reduce_and reduce_max
-    reduce_min reduce_or reduce_sum rem reshape rev rsqrt select_n shift_left shift_right_logical
-    sign sin split sqrt square stack stop_gradient sub tanh tile unstack xor
+    floor ge gt integer_pow iota is_finite le log log1p logistic lt max min mul mulhi ne neg not
+    one_minus_square or pad polynomial pow random_bits random_fold_in random_split random_unwrap
+    random_wrap reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape rev rsqrt select_n
+    shift_left shift_right_logical sign sin split sqrt square stack stop_gradient sub tanh tile
+    unstack xor
     """.split()
 )
 
