@@ -20,7 +20,7 @@ class Snapshot(NamedTuple):
     """What can be recorded after a step."""
 
     params: Tree  # x.
-    answer: Tree  # The parameters that `solve` would return if it stopped here.
+    answer: Tree  # The point that `output` picks so far, before the work done at the end.
     values: tuple[Tree, ...]  # w for each inner level, innermost first.
     objective: jax.Array  # The running estimate of F.
     gradient: Tree  # z.
