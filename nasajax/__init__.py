@@ -1,16 +1,17 @@
 """Minimise nested expectations, f1(f2(…fT(x))), in JAX."""
 
-from nasajax import plots, problems, sets
+from nasajax import metrics, plots, problems, sets
 from nasajax.diagnostics import Diagnostics, diagnose
 from nasajax.health import Status
 from nasajax.history import Snapshot
-from nasajax.levels import Jacobian, check_jacobian, level, oracle
+from nasajax.levels import Jacobian, check_jacobian, level, oracle, per_item
 from nasajax.methods import linasa, nasa, plug_in
 from nasajax.portfolios import Allocation, portfolio
 from nasajax.rates import RateStudy, rate_study
-from nasajax.samplers import markov, minibatch
+from nasajax.samplers import markov, minibatch, split_batch
 from nasajax.solution import Solution, SolveError
 from nasajax.solver import solve
+from nasajax.spaces import log_mean_exp
 from nasajax.steps import icg
 from nasajax.sweeps import sweep
 from nasajax.tables import seed_interval, table
@@ -32,10 +33,13 @@ __all__ = [
     "icg",
     "level",
     "linasa",
+    "log_mean_exp",
     "markov",
+    "metrics",
     "minibatch",
     "nasa",
     "oracle",
+    "per_item",
     "plots",
     "plug_in",
     "portfolio",
@@ -44,6 +48,7 @@ __all__ = [
     "seed_interval",
     "sets",
     "solve",
+    "split_batch",
     "sweep",
     "table",
 ]

@@ -9,6 +9,7 @@ scalars that they mention as arguments. Two functions of the same structure shar
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -76,12 +77,12 @@ class Staged(Node):
         variables = [*jaxpr.invars[len(self.constants) :], *made]
         return max(1, *(math.prod(getattr(var.aval, "shape", ())) for var in variables))
 
-    def reads(self, position: int) -> bool:
-        """Whether the result depends on the argument at `position`."""
+    def reads(self, *path: int) -> bool:
+        """Whether the result depends on the argument, or the part of one, at these positions."""
         jaxpr = self.program.jaxpr
         _, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
         args = jax.tree.unflatten(self.program.inputs, used[len(self.constants) :])
-        return any(jax.tree.leaves(args[position]))
+        return any(jax.tree.leaves(functools.reduce(operator.getitem, path, args)))
 
 
 def stage(fn: Callable[..., Tree], *args: Tree, differentiable: int = 0) -> Staged:

@@ -91,6 +91,10 @@ def mean(a: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jnp.mean(leaf, axis=0), a)
 
 
+def first(a: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[0], a)
+
+
 def select(condition: Scalar, a: Tree, b: Tree) -> Tree:
     return jax.tree.map(lambda p, q: p if p is q else jnp.where(condition, p, q), a, b)
 
@@ -124,6 +128,11 @@ def abstract(a: Tree, wide: bool = False) -> Tree:
 
 def size(a: Tree) -> int:
     return sum(int(np.prod(np.shape(leaf))) for leaf in jax.tree.leaves(a))
+
+
+def large(a: Tree) -> bool:
+    """Whether a pass over it costs more than the arithmetic, so that passes should be few."""
+    return size(a) > 2**16
 
 
 def traced(*trees: Tree) -> bool:

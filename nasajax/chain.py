@@ -1,10 +1,9 @@
-"""A list of levels, checked against each other and staged for one shape of parameters."""
+"""Staged levels, and the passes through them that every estimator is made of."""
 
-import contextlib
 import functools
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,21 @@ import numpy as np
 
 from nasajax import _trees
 from nasajax._kernel import once
-from nasajax._staging import Staged, stage
-from nasajax._trees import Node, Scalar, Tree, describe
-from nasajax.levels import Level, oracle, push
-from nasajax.samplers import Markov, Minibatch, Sampler, Unused, random_words
+from nasajax._staging import Staged
+from nasajax._trees import Node, Scalar, Tree
+from nasajax.items import Items, Visit
+from nasajax.levels import push
+from nasajax.samplers import Minibatch, Sampler, Unused, random_words
+from nasajax.spaces import Plain
 
-_SETTING_LOCK = threading.RLock()
+
+class Clock(NamedTuple):
+    """The weights that one step gives to its samples."""
+
+    tau: Scalar
+    slow: Scalar  # For logarithms, whose rare large samples need an ever longer average.
+    fresh: Scalar  # Whether there are no estimates yet.
+    speed: Scalar  # |x⁺ - x| / |x⁺|.
 
 
 class Linear(NamedTuple):
@@ -25,6 +33,9 @@ class Linear(NamedTuple):
 
     value: Tree
     pull: Callable[[Tree], tuple[Tree, Tree]]
+    state: Tree = None  # The model's, after this sample.
+    weight: Tree = None  # In log space, the sample's weight in the gradient.
+    visit: Visit | None = None
 
     def push(self, dx: Tree, dy: Tree) -> Tree:
         return push(self.pull, self.value, dx, dy)
@@ -35,8 +46,24 @@ class Link(Node):
 
     static = ("batch",)
 
-    def __init__(self, fn: Staged, sampler: Sampler, domain: Staged | None, batch: int) -> None:
-        self.fn, self.sampler, self.domain, self.batch = fn, sampler, domain, batch
+    fn: Staged  # (params, y, sample, state) -> (G, state).
+    sampler: Sampler
+    domain: Staged | None
+    batch: int
+    space: Plain
+    items: Items | None  # With these, the sample is paired with the request from above.
+    ask: Staged | None  # Above a per-item level: sample -> (ids, *data).
+    state: Tree
+
+    def __init__(self, **fields: Tree) -> None:
+        vars(self).update(fields)
+
+    @property
+    def result(self) -> Tree:
+        return self.fn.result[0]
+
+    def rate(self, clock: Clock) -> Scalar:
+        return clock.slow if self.space.logarithmic else clock.tau
 
     def admit(self, y: Tree) -> Tree:
         return y if self.domain is None else self.domain(y)
@@ -56,10 +83,24 @@ class Link(Node):
             return jax.vmap(lambda one: self.sampler.take(one, None, params))(drawn)
         return jax.lax.scan(lambda s, one: self.sampler.take(one, s, params), state, drawn)
 
-    def __call__(self, params: Tree, y: Tree, sample: Tree) -> Tree:
+    def evaluate(self, params: Tree, y: Tree, sample: Tree, state: Tree) -> tuple[Tree, Tree]:
         if self.batch == 1:
-            return self.fn(params, y, sample)
-        return _trees.mean(jax.vmap(lambda one: self.fn(params, y, one))(sample))
+            return self.fn(params, y, sample, state)
+        values, states = jax.vmap(lambda one: self.fn(params, y, one, state))(sample)
+        return self.space.mean(values), _trees.first(states)
+
+    def __call__(self, params: Tree, y: Tree, sample: Tree) -> Tree:
+        return self.evaluate(params, y, sample, self.state)[0]
+
+    def linearize(self, params: Tree, y: Tree, sample: Tree, state: Tree) -> Linear:
+        value, pull, state = jax.vjp(
+            lambda x, y: self.evaluate(x, y, sample, state), params, y, has_aux=True
+        )
+        if getattr(self.result, "shape", None) != () or not self.fn.reads(0):
+            return Linear(value, pull, state)
+        # A scalar's gradient serves both products, which saves a pass through the model.
+        gradient = pull(jnp.ones_like(value))
+        return Linear(value, lambda cotangent: _trees.scale(cotangent, gradient), state)
 
 
 class Chain(Node):
@@ -72,11 +113,11 @@ class Chain(Node):
 
     @property
     def shapes(self) -> tuple[Tree, ...]:
-        return tuple(link.fn.result for link in self.links)
+        return tuple(link.result for link in self.links)
 
     @property
     def samples(self) -> int:
-        """The samples that one step draws."""
+        """The samples that one draw of every level takes."""
         return sum(link.sampler.size * link.batch for link in self.links)
 
     @property
@@ -88,7 +129,11 @@ class Chain(Node):
 
     @property
     def markov(self) -> bool:
-        return any(isinstance(link.sampler, Markov) for link in self.links)
+        return any(link.sampler.markov for link in self.links)
+
+    @property
+    def itemised(self) -> bool:
+        return any(link.items is not None for link in self.links)
 
     @property
     def rows(self) -> list[int]:
@@ -110,28 +155,45 @@ class Chain(Node):
         """Returns one step's draws, each level's from words of its own, and a spare word."""
         ends = np.cumsum([link.sampler.words * link.batch for link in self.links])
         *parts, spare = jnp.split(random_words(key, number, int(ends[-1]) + 1), ends)
-        return tuple(link.draw(part) for link, part in zip(self.links, parts, strict=True)), spare[
-            0
-        ]
+        drawn = tuple(link.draw(part) for link, part in zip(self.links, parts, strict=True))
+        return drawn, spare[0]
 
     def take(self, drawn: Tree, states: Tree, params: Tree) -> tuple[Tree, Tree]:
         """Returns the samplers' new states, and a sample for each level."""
-        pairs = [
-            link.take(one, state, params)
-            for link, one, state in zip(self.links, drawn, states, strict=True)
-        ]
-        return tuple(state for state, _ in pairs), tuple(sample for _, sample in pairs)
+        moved, samples, request = [], [], None
+        # From the top, since each per-item level is sampled at the items that are asked of it.
+        for link, one, state in reversed(list(zip(self.links, drawn, states, strict=True))):
+            state, sample = link.take(one, state, params)
+            sample = sample if link.items is None else (sample, request)
+            request = None if link.ask is None else link.ask(sample)
+            moved.append(state)
+            samples.append(sample)
+        return tuple(moved[::-1]), tuple(samples[::-1])
 
     def admit(self, index: int, value: Tree) -> Tree:
         """Maps an estimate of level `index` into the domain of the level above."""
         return self.links[index + 1].admit(value) if index + 1 < len(self.links) else value
 
-    def linearize(self, params: Tree, values: Tree, samples: Tree, fresh: Scalar) -> list[Linear]:
-        """Samples each level at the estimate of the one below, or, if `fresh`, at its sample."""
+    def linearize(
+        self, params: Tree, values: Tree, samples: Tree, state: Tree, clock: Clock
+    ) -> list[Linear]:
+        """Samples each level at the estimate of the one below, or if fresh at its sample."""
         linears, y = [], None
-        for i, (link, sample) in enumerate(zip(self.links, samples, strict=True)):
-            linears.append(Linear(*jax.vjp(functools.partial(link, sample=sample), params, y)))
-            y = once(_trees.select(fresh, self.admit(i, linears[-1].value), values[i]))
+        for i, (link, w, sample) in enumerate(zip(self.links, values, samples, strict=True)):
+            linear = link.linearize(params, y, sample, state)
+            if link.items is None:
+                w = _trees.select(clock.fresh, self.admit(i, linear.value), w)
+                linear = linear._replace(weight=link.space.weight(w, linear.value, clock.slow))
+            else:
+                visit, rates = link.items.visit(
+                    w, sample[1][0], linear.value, link.space, clock.speed
+                )
+                # The new rows, as the old are an epoch stale. The bias falls with their rate.
+                w = self.admit(i, _trees.select(clock.fresh, linear.value, visit.rows))
+                weight = jax.vmap(link.space.weight)(w, linear.value, rates)
+                linear = linear._replace(weight=weight, visit=visit)
+            linears.append(linear)
+            y, state = once(w), linear.state
         return linears
 
 
@@ -139,90 +201,9 @@ def chain_rule(linears: Sequence[Linear]) -> Tree:
     """The sampled gradient: the product of the Jacobians, summed over levels that read params."""
     cotangent, parts = jnp.ones_like(linears[-1].value), []
     for linear in reversed(linears):
+        if linear.weight is not None:
+            cotangent = jax.tree.map(operator.mul, cotangent, linear.weight)
         direct, cotangent = linear.pull(cotangent)
         cotangent = once(cotangent)
         parts.append(direct)
     return functools.reduce(_trees.add, parts)
-
-
-def as_levels(levels: Any) -> list[Level]:
-    if not isinstance(levels, Sequence) or not levels:
-        raise ValueError(f"levels must be a non-empty list, innermost first, but is {levels!r}.")
-    for i, one in enumerate(levels):
-        if not callable(one):
-            raise TypeError(f"levels[{i}] is a {type(one).__name__}. Make it with nasajax.level.")
-    return [one if isinstance(one, Level) else oracle(one) for one in levels]
-
-
-def bind(levels: Any, params: Tree, batch: int = 1, samples: Sequence[Tree] | None = None) -> Chain:
-    """Stages the levels. An entry of `samples` that is not None overrides that level's sampler."""
-    levels, params = as_levels(levels), _trees.abstract(params)
-    links: list[Link] = []
-    y = None
-    for i, one in enumerate(levels):
-        try:
-            links.append(_link(one, params, y, batch, None if samples is None else samples[i]))
-        except Exception as error:
-            given = f"y = {describe(y)} from levels[{i - 1}]" if i else "y = None"
-            raise ValueError(
-                f"levels[{i}] failed: {error}\nIt was given params = {describe(params)} and "
-                f"{given}. Levels go innermost first, and each must take what the last returns."
-            ) from error
-        y = links[-1].fn.result
-    if not isinstance(y, jax.ShapeDtypeStruct) or y.shape != ():
-        raise ValueError(
-            f"levels[{len(levels) - 1}], the last, must return a scalar, but returns "
-            f"{describe(y)}. Reduce it with jnp.mean, or check that the innermost comes first."
-        )
-    groups: dict[Any, list[int]] = {}
-    for i, (one, link) in enumerate(zip(levels, links, strict=True)):
-        if one.sampler.source is not None and link.sampler.size:
-            groups.setdefault(
-                (id(one.sampler.source), describe(link.sampler.example())), []
-            ).append(i)
-    return Chain(links, tuple(tuple(group) for group in groups.values() if len(group) > 1))
-
-
-@contextlib.contextmanager
-def _checked_indices() -> Iterator[None]:
-    """JAX otherwise reads y[3] of three entries as y[2]. The setting is global, hence the lock."""
-    with _SETTING_LOCK:
-        before = jax.config.values["jax_check_static_indices"]
-        jax.config.update("jax_check_static_indices", True)
-        try:
-            yield
-        finally:
-            jax.config.update("jax_check_static_indices", before)
-
-
-def _link(one: Level, params: Tree, y: Tree, batch: int, given: Tree) -> Link:
-    """Stages a level to take and return float32 or wider, whatever the user's code works in."""
-
-    def fn(x: Tree, y: Tree, sample: Tree) -> Tree:
-        with _checked_indices():
-            value = one.fn(_trees.cast(x, params), y, sample)
-        if not jax.tree.leaves(value):
-            raise ValueError(f"it returned {value!r} and must return an array or a pytree of them")
-        return jax.tree.map(
-            lambda leaf: jnp.asarray(leaf, _trees.wide_dtype(leaf, *jax.tree.leaves(x))), value
-        )
-
-    def domain(y: Tree) -> Tree:
-        assert one.domain is not None
-        inside = one.domain(y)
-        if describe(inside) != describe(y):
-            raise ValueError(f"its domain returns {describe(inside)}, and must keep the shape of y")
-        return _trees.cast(inside, y)
-
-    if y is None and one.domain is not None:
-        raise ValueError(
-            "the innermost level has no y, so no domain; restrict params by constraint="
-        )
-    wide = _trees.abstract(params, wide=True)
-    sampler = one.sampler.bind(wide) if given is None else Unused()
-    sample = sampler.example() if given is None else _trees.abstract(given)
-    staged = stage(fn, wide, y, sample, differentiable=2)
-    if one.keyed and not staged.reads(2):
-        sampler = Unused()
-    inside = None if one.domain is None else stage(domain, y)
-    return Link(staged, sampler, inside, batch if sampler.size else 1)

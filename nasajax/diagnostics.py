@@ -7,7 +7,8 @@ import jax
 
 from nasajax import _inputs, _trees, expectation
 from nasajax._trees import Scalar, Tree
-from nasajax.chain import Chain, bind
+from nasajax.binding import bind
+from nasajax.chain import Chain
 from nasajax.sets._base import Set, as_set
 from nasajax.stationarity import descent, gap, lyapunov
 
@@ -32,6 +33,7 @@ def diagnose(
     z: Tree = None,
     beta: Scalar = 1.0,
     draws: int = 65_536,
+    model_state: Tree = None,
 ) -> Diagnostics:
     """Evaluates the nested objective at `params`. It works under `jit`, `vmap` and `sweep`.
 
@@ -39,7 +41,7 @@ def diagnose(
     evaluated exactly, a chunk of rows at a time. Any other is averaged over `draws` samples.
 
     Args:
-      levels, params, constraint: as for `solve`.
+      levels, params, constraint, model_state: as for `solve`.
       key: for the levels that are sampled. With none, it is `jax.random.key(0)`.
       z: a run's estimate of the gradient, `solution.gradient`, for V. By default ∇F(x).
       beta: for the gradient mapping.
@@ -52,7 +54,10 @@ def diagnose(
         if _trees.describe(z) != _trees.describe(params):
             raise ValueError(f"z is {_trees.describe(z)}, and must be shaped like params.")
     beta, draws = _inputs.positive(beta, "beta"), _inputs.count(draws, "draws")
-    return _diagnose(bind(levels, params), as_set(constraint, params), params, key, z, beta, draws)
+    chain = bind(levels, params, state=model_state)
+    if chain.itemised:
+        raise ValueError("diagnose does not cover per-item levels. See nasajax.metrics.")
+    return _diagnose(chain, as_set(constraint, params), params, key, z, beta, draws)
 
 
 @functools.partial(jax.jit, static_argnums=6)

@@ -1,5 +1,6 @@
 """Takes a checked call from its start to its `Solution`."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from nasajax.stopping import Certificate, Tolerance
 
 _SECONDS_PER_PART = 0.25  # How often a plain call is back in Python, for the bar and for Ctrl-C.
 
-_begin, _advance = jax.jit(looping.begin), jax.jit(looping.advance)
+_begin, _advance = jax.jit(looping.begin), jax.jit(looping.advance, donate_argnames="run")
 
 
 def _solve(
@@ -38,10 +39,11 @@ def _solve(
         run = drive(run, steps)
     else:
         run, found = stopping.until_stationary(drive, loop, run, key, steps, goal)
-    return _conclude(loop, params, run, goal, found, quantile)
+    # The state goes round the compiled part, which would copy it.
+    return dataclasses.replace(_conclude(loop, params, run, goal, found, quantile), state=run.state)
 
 
-in_one_go = jax.jit(functools.partial(_solve, _advance))
+in_one_go = jax.jit(functools.partial(_solve, jax.jit(looping.advance)))
 
 
 def in_parts(report: Callable[[int], Any], *call: Any) -> Solution:
@@ -49,7 +51,7 @@ def in_parts(report: Callable[[int], Any], *call: Any) -> Solution:
 
     def advance(loop: Loop, key: jax.Array, run: Run, until: Scalar) -> Run:
         blocks, until = 128 if loop.block == looping.MAX_BLOCK else 2, int(until)
-        while (done := int(run.done)) < until and int(run.state.health.status) == Status.COMPLETED:
+        while (done := int(run.done)) < until and run.healthy:
             end, began = min((done // loop.block + blocks) * loop.block, until), time.perf_counter()
             run = jax.block_until_ready(_advance(loop, key, run, np.int32(end)))
             blocks = max(
@@ -69,9 +71,9 @@ def _conclude(
     goal: Tolerance | None,
     found: Certificate | None,
     quantile: Any,
-) -> Solution:
+) -> Any:
     def final(state: State) -> Any:
-        return loop.output.final(loop.iteration.step, state.kept, state.iterate)
+        return loop.output.final(loop.iteration, state.kept, state.iterate)
 
     state, extras = run.state, {}
     status, answer = state.health.status, final(state) if found is None else found.answer
@@ -85,16 +87,15 @@ def _conclude(
         sides = _void(sides, ok & jnp.all(state.copies.health.status == Status.COMPLETED))
         extras["interval"], extras["objective_interval"] = zip(*sides, strict=True)
 
-    taken = jnp.maximum(state.iterate.iteration - loop.iteration.warm_up, 0)
+    taken = jnp.maximum(loop.iteration.taken(state.iterate), 0)
     marks = run.origin + loop.recorder.marks
     history = {**_void(run.history, marks <= taken), "step": marks}
     # A sweep may return nothing but `params`, and a failure must show there too.
     point, objective = _void((_trees.cast(answer.params, params), answer.objective), ok)
     chain = loop.iteration.chain
     costs = chain.samples, chain.unbatched().samples
-    return Solution(
-        point, objective, answer.gradient, status, taken, history, state, costs, **extras
-    )
+    fields: Any = point, objective, answer.gradient, status, taken, history, None, costs
+    return Solution(*fields, **extras)
 
 
 def _void(tree: Tree, keep: jax.Array) -> Tree:

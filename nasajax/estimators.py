@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from nasajax import _trees
 from nasajax._kernel import once
-from nasajax._trees import Node, Scalar, Tree
-from nasajax.chain import Chain, chain_rule
+from nasajax._trees import Node, Tree
+from nasajax.chain import Chain, Clock, chain_rule
 
 _MAX_ROLES = 3
 
@@ -24,10 +24,23 @@ class Sampled(NamedTuple):
 
     objective: jax.Array
     gradient: Tree
+    state: Tree  # The model's.
+
+
+class Move(NamedTuple):
+    """What an estimator is told of one step."""
+
+    x: Tree
+    moved: Tree
+    state: Tree  # The model's.
+    clock: Clock
 
 
 def blank(chain: Chain, x: Tree) -> Estimate:
-    *values, objective = _trees.zeros(chain.shapes)
+    *values, objective = (
+        _trees.zeros(link.result) if link.items is None else link.items.blank(link.result)
+        for link in chain.links
+    )
     return Estimate(tuple(values), objective, _trees.zeros(x))
 
 
@@ -37,43 +50,44 @@ class MovingAverage(Node):
         z⁺   = (1 - tau) z + tau (J_1 … J_T)ᵀ
         w_i⁺ = (1 - tau) w_i + tau G_i  [+ J_i (w_{i+1}⁺ - w_{i+1})]
 
-    Every G and J is sampled at the old x and w.
+    Every G and J is sampled at the old x and w. With `ahead` it is the new x, for optimizers
+    with momentum, which a gradient that is one step late sets swinging. G then holds a share
+    tau of the move already, and J supplies the rest.
     """
 
-    static = ("linearized", "outermost")
+    static = ("linearized", "outermost", "ahead")
 
     def __init__(self, linearized: bool) -> None:
-        self.linearized = linearized
-        self.outermost = (
-            True  # Whether the last level's w, which never affects x, is corrected too.
-        )
+        self.linearized, self.ahead = linearized, False
+        # Whether the last level's w, which never affects x, is corrected too.
+        self.outermost = True
 
     def delay(self, chain: Chain) -> int:
         """How many averages stand between a move of x and the outermost level's input."""
         return 0 if self.linearized else len(chain.links) - 1
 
     def track(
-        self,
-        chain: Chain,
-        old: Estimate,
-        x: Tree,
-        dx: Tree,
-        samples: Tree,
-        tau: Scalar,
-        *,
-        fresh: Scalar,
+        self, chain: Chain, old: Estimate, move: Move, samples: Tree
     ) -> tuple[tuple[Tree, ...], Sampled]:
         """Returns every level's w⁺, and the samples of F and its gradient."""
-        values = (*old.values, old.objective)
-        linears = chain.linearize(x, values, samples, fresh)
-        updated, dy = [], None
-        for i, (w, linear) in enumerate(zip(values, linears, strict=True)):
-            new = _trees.toward(w, linear.value, tau)
-            if self.linearized and (self.outermost or i < len(old.values)):
-                new = _trees.add(new, linear.push(dx, dy))
+        values, clock = (*old.values, old.objective), move.clock
+        x, dx = move.moved if self.ahead else move.x, _trees.sub(move.moved, move.x)
+        linears = chain.linearize(x, values, samples, move.state, clock)
+        updated, dy, corrected = [], None, self.linearized
+        for i, (link, w, linear) in enumerate(zip(chain.links, values, linears, strict=True)):
+            if linear.visit is not None:
+                # Rows that are not sampled would miss the correction, and so would all above.
+                updated.append(linear.visit)
+                corrected = False
+                continue
+            corrected &= self.outermost or i < len(old.values)
+            rate = link.rate(clock)
+            unseen = _trees.scale(1 - rate, dx) if self.ahead else dx
+            shift = linear.push(unseen, dy) if corrected else None
+            new = link.space.blend(w, linear.value, rate, shift)
             updated.append(once(chain.admit(i, new)))
-            dy = _trees.scale(~fresh, _trees.sub(updated[-1], w))
-        return tuple(updated), Sampled(linears[-1].value, chain_rule(linears))
+            dy = _trees.scale(~clock.fresh, _trees.sub(updated[-1], w))
+        return tuple(updated), Sampled(linears[-1].value, chain_rule(linears), linears[-1].state)
 
 
 class PlugIn(MovingAverage):
@@ -82,8 +96,9 @@ class PlugIn(MovingAverage):
     def delay(self, chain: Chain) -> int:
         return 0
 
-    def track(self, chain: Chain, *step: Any, fresh: Scalar) -> tuple[tuple[Tree, ...], Sampled]:
-        return super().track(chain, *step, fresh=jnp.array(True))
+    def track(self, chain: Chain, old: Estimate, move: Move, samples: Tree) -> Any:
+        clock = move.clock._replace(fresh=jnp.array(True))
+        return super().track(chain, old, move._replace(clock=clock), samples)
 
 
 def in_every_role(chain: Chain, samples: Tree) -> Tree:

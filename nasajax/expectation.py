@@ -17,8 +17,8 @@ _PROBES = 8
 
 # Maps (samples, weights) to their weighted sum of a level, or of its pullback.
 Summand = Callable[[Tree, jax.Array], Tree]
-# Takes the expectation of a summand, given the shapes of its result.
-Expect = Callable[[Summand, Tree], Tree]
+# Totals a summand over chunks, given the shapes of its result; or with True takes its maximum.
+Expect = Callable[[Summand, Tree, bool], Tree]
 
 
 def best(chain: Chain, x: Tree, key: jax.Array, draws: int) -> tuple[jax.Array, Tree, jax.Array]:
@@ -86,17 +86,38 @@ def _compose(
 
 
 def _expected(link: Link, x: Tree, y: Tree, expect: Expect) -> Linear:
-    def weighted(x: Tree, y: Tree, samples: Tree, weights: jax.Array) -> Tree:
-        values = jax.vmap(lambda sample, _: link(x, y, sample))(samples, weights)
+    def evaluate(x: Tree, y: Tree, samples: Tree, weights: jax.Array) -> Tree:
+        return jax.vmap(lambda sample, _: link(x, y, sample))(samples, weights)
+
+    def weighted(offset: Tree, x: Tree, y: Tree, samples: Tree, weights: jax.Array) -> Tree:
+        values = _averageable(link, evaluate(x, y, samples, weights), offset)
         return jax.tree.map(lambda v: jnp.sum(v.T * weights.astype(v.dtype), -1).T, values)
+
+    peak = None
+    if link.space.logarithmic:
+        peak = expect(lambda *chunk: _highest(evaluate(x, y, *chunk)), link.result, True)
+    value = expect(functools.partial(weighted, peak, x, y), link.result, False)
+    if link.space.logarithmic:
+        value = _trees.add(peak, jax.tree.map(jnp.log, value))
 
     def pull(cotangent: Tree) -> tuple[Tree, Tree]:
         # A second pass over the data, so that memory does not grow with it.
-        return expect(
-            lambda *chunk: jax.vjp(lambda x, y: weighted(x, y, *chunk), x, y)[1](cotangent), (x, y)
-        )
+        def summand(*chunk: Tree) -> Tree:
+            return jax.vjp(lambda x, y: weighted(value, x, y, *chunk), x, y)[1](cotangent)
 
-    return Linear(expect(functools.partial(weighted, x, y), link.fn.result), pull)
+        return expect(summand, (x, y), False)
+
+    return Linear(value, pull)
+
+
+def _averageable(link: Link, values: Tree, offset: Tree) -> Tree:
+    if not link.space.logarithmic:
+        return values
+    return jax.tree.map(lambda v, o: jnp.exp(jnp.minimum(v - o, 40)), values, offset)
+
+
+def _highest(values: Tree) -> Tree:
+    return jax.tree.map(lambda v: v.max(0), values)
 
 
 def _chunk(link: Link, limit: int) -> int:
@@ -104,22 +125,29 @@ def _chunk(link: Link, limit: int) -> int:
 
 
 def _accumulate(
-    term: Callable[[Tree, Any], tuple[Tree, Tree]], state: Tree, like: Tree, count: Scalar
+    term: Callable[[Tree, Any], tuple[Tree, Tree]],
+    state: Tree,
+    like: Tree,
+    count: Scalar,
+    highest: bool,
 ) -> Tree:
     """Kahan's sum of `count` terms, which keeps float32 accurate over millions of rows."""
 
     def add(i: jax.Array, carry: Any) -> Any:
         state, total, lost = carry
         state, value = term(state, i)
+        if highest:
+            return state, jax.tree.map(jnp.maximum, total, value), lost
         value = _trees.sub(value, lost)
         new = _trees.add(total, value)
         return state, new, _trees.sub(_trees.sub(new, total), value)
 
-    return jax.lax.fori_loop(0, count, add, (state, _trees.zeros(like), _trees.zeros(like)))[1]
+    start = jax.tree.map(lambda a: jnp.full(a.shape, -jnp.inf if highest else 0, a.dtype), like)
+    return jax.lax.fori_loop(0, count, add, (state, start, _trees.zeros(like)))[1]
 
 
 def _over_draws(
-    link: Link, x: Tree, stream: Any, draws: Scalar, summand: Summand, like: Tree
+    link: Link, x: Tree, stream: Any, draws: Scalar, summand: Summand, like: Tree, highest: bool
 ) -> Tree:
     sampler = link.sampler
     if not sampler.size:
@@ -139,10 +167,10 @@ def _over_draws(
     state = sampler.start()
     if state is not None:  # Let a Markov chain forget its start.
         state = jax.lax.fori_loop(chunks, 2 * chunks, lambda i, s: take(s, i)[0], state)
-    return _accumulate(term, state, like, chunks)
+    return _accumulate(term, state, like, chunks, highest)
 
 
-def _over_rows(link: Link, stride: Scalar, summand: Summand, like: Tree) -> Tree:
+def _over_rows(link: Link, stride: Scalar, summand: Summand, like: Tree, highest: bool) -> Tree:
     """Cuts the table into batches of the level's own size, which it may be summing over."""
     sampler: Any = link.sampler
     size, rows = sampler.size, sampler.rows
@@ -159,14 +187,15 @@ def _over_rows(link: Link, stride: Scalar, summand: Summand, like: Tree) -> Tree
 
         return state, summand(jax.tree.map(cut, sampler.data), jnp.full(chunk, weight))
 
-    total = _accumulate(term, None, like, read) if chunks else _trees.zeros(like)
+    total = _accumulate(term, None, like, read, highest) if chunks else None
     if done == rows:
         return total
     # Pad the last batch with the last row, then take the padding back with a batch of that row.
     batches = -(-(rows - done) // size)
     index = jnp.minimum(done + jnp.arange((batches + 1) * size), rows - 1).reshape(-1, size)
     weights = jnp.full(batches + 1, size / rows).at[-1].set((rows - done - batches * size) / rows)
-    return _trees.add(total, summand(sampler.take(index, None, None)[1], weights * whole))
+    rest = summand(sampler.take(index, None, None)[1], weights * whole)
+    return rest if total is None else jax.tree.map(jnp.maximum if highest else jnp.add, total, rest)
 
 
 def _is_rowwise(link: Link, x: Tree, y: Tree, stream: jax.Array) -> Any:
@@ -180,15 +209,23 @@ def _is_rowwise(link: Link, x: Tree, y: Tree, stream: jax.Array) -> Any:
     index = _draw(link, stream, 0, _PROBES)
     ordered = jnp.sort(index.ravel()).reshape(index.shape)
 
+    def at(x: Tree, y: Tree, rows: jax.Array) -> Tree:
+        return link(x, y, sampler.take(rows, None, None)[1])
+
+    peak = _highest(jax.vmap(lambda rows: at(x, y, rows))(index))
+
+    # An exponential magnifies the rounding of its argument.
+    size = _trees.total(jax.tree.map(jnp.abs, peak)) if link.space.logarithmic else 0
+
     # The slope matters too: at x = 0 many levels are zero whatever they do with their rows.
     def probe(rows: jax.Array) -> Tree:
-        sample = sampler.take(rows, None, None)[1]
-        value, pull = jax.vjp(lambda x, y: link(x, y, sample), x, y)
+        value, pull = jax.vjp(lambda x, y: _averageable(link, at(x, y, rows), peak), x, y)
         return value, pull(jax.tree.map(jnp.ones_like, value))
 
     def agree(values: jax.Array) -> jax.Array:
         error = jnp.abs(values[:_PROBES].sum(0) - values[_PROBES:].sum(0))
-        return jnp.all(error <= 256 * jnp.finfo(values.dtype).eps * jnp.abs(values).sum(0).max())
+        rounding = jnp.finfo(values.dtype).eps * jnp.abs(values).sum(0).max()
+        return jnp.all(error <= jnp.minimum(256 + size, 1e4) * rounding)
 
     values = jax.lax.map(probe, jnp.concatenate([index, ordered]))
     return jnp.all(jnp.array([agree(leaf) for leaf in jax.tree.leaves(values)]))

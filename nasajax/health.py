@@ -24,6 +24,7 @@ class Status(enum.IntEnum):
     DIVERGED = 3
     NON_FINITE = 4
     BAD_SETTING = 5  # A traced or scheduled setting was out of range, or the set was empty.
+    BAD_INDEX = 6  # A per-item level was asked for an item that it does not have.
 
 
 class Health(NamedTuple):
@@ -57,8 +58,9 @@ def judge(first: Health, state: Iterate, height: Scalar, warm: Scalar, valid: Sc
     broken = (state.streak >= PATIENCE) | (
         state.skipped > PATIENCE + _SKIPPED_SHARE * state.iteration
     )
+    strayed = state.strayed is not None and state.strayed
     status = jnp.select(
-        [first.status != Status.COMPLETED, diverged, broken, ~valid],
-        [first.status, Status.DIVERGED, Status.NON_FINITE, Status.BAD_SETTING],
+        [first.status != Status.COMPLETED, strayed, diverged, broken, ~valid],
+        [first.status, Status.BAD_INDEX, Status.DIVERGED, Status.NON_FINITE, Status.BAD_SETTING],
     )
     return _trees.select(warm, now, first)._replace(status=status.astype(jnp.int32))

@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nasajax import _trees, estimators, tuning
+from nasajax import _trees, estimators, items, tuning
 from nasajax._kernel import once
 from nasajax._trees import Node, Scalar, Tree
-from nasajax.chain import bind
-from nasajax.estimators import Estimate, Sampled
+from nasajax.binding import bind
+from nasajax.chain import Clock
+from nasajax.estimators import Estimate, Move, Sampled
 from nasajax.methods import Method
 from nasajax.sets._base import Set
 from nasajax.steps import Optimizer, Proximal, finder
 
+EXTERNAL = object()  # For `optimizer`, where the caller takes the steps.
 PATIENCE = 10  # Non-finite steps in a row that mean a broken run rather than a bad sample.
 
 
@@ -32,6 +34,8 @@ class Iterate(NamedTuple):
     chains: Tree  # The states of Markov samplers.
     inner: Tree  # The step's: warm starts, oracle counts, an optimizer's moments.
     scale: tuning.Scale | None
+    model_state: Tree = None
+    strayed: jax.Array | None = None  # Whether an item's index has been out of range.
 
 
 class Inputs(NamedTuple):
@@ -52,7 +56,7 @@ class Iteration(Node):
     scouting are the warm-up, which comes before step 0.
     """
 
-    static = ("hold", "warm_up", "reuse", "delay")
+    static = ("hold", "warm_up", "reuse", "averaged")
 
     def __init__(
         self,
@@ -65,38 +69,52 @@ class Iteration(Node):
         optimizer: Any = None,
         steps: Scalar | None = None,
         samples: Any = None,
+        model_state: Tree = None,
     ) -> None:
         if not isinstance(method, Method):
             raise TypeError(
                 f"method must be made by a call such as nasajax.linasa(), not {method!r}."
             )
-        self.chain = bind(levels, params, method.batch_for(steps), samples)
-        self.estimator, self.delay = method.estimator, method.estimator.delay(self.chain)
+        self.chain = bind(levels, params, method.batch_for(steps), samples, model_state)
+        self.estimator = method.estimator
         self.tau, self.beta = method.settings(len(levels), steps, self.chain.markov)
-        if optimizer is None:
-            self.step = Proximal(finder(region))
-        elif method.beta is None:
-            self.step, self.beta = Optimizer(finder(region), optimizer, params), 1.0
-            self.tau = tuning.OPTIMIZER_TAU if self.tau is None else self.tau
-        else:
-            raise ValueError(
-                "optimizer replaces the step that beta sets. Leave out one of the two."
-            )
-
+        self.step, self.averaged = Proximal(finder(region)), True
+        if optimizer is not None:
+            if method.beta is not None:
+                raise ValueError(
+                    "optimizer replaces the step that beta sets. Leave out one of the two."
+                )
+            self.beta = 1.0
+            if optimizer is not EXTERNAL:
+                self.step = Optimizer(finder(region), optimizer, params)
+            # An optimizer has its own momentum, and a second average ahead of it only adds lag.
+            self.estimator, self.averaged = self.estimator.replace(ahead=True), self.tau is not None
+            self.tau = self.tau if self.averaged else tuning.OPTIMIZER_TAU
         self.reuse = bool(self.chain.twins) and self.tau is None and self.beta is None
         self.hold = self.warm_up = hold
-        if self.beta is None:
+        if self.beta is None or optimizer is not None:
             # Correcting the estimate of F costs a product, and adds noise that averaging keeps.
             self.estimator = self.estimator.replace(outermost=False)
+        if self.beta is None:
             self.hold = tuning.WARM_UP
             self.warm_up = self.hold + (self.tau is not None) * tuning.SCOUTING
+
+    @property
+    def delay(self) -> int:
+        return self.estimator.delay(self.chain)
+
+    def taken(self, state: Iterate) -> jax.Array:
+        """The steps taken, which is negative during the warm-up."""
+        return state.iteration - self.warm_up
 
     def start(self, params: Tree) -> Iterate:
         x, inner = self.step.start(_trees.widen(params))
         scale = tuning.start(x) if self.beta is None else None
         zero = jnp.int32(0)
         estimate = estimators.blank(self.chain, x)
-        return Iterate(zero, zero, zero, x, estimate, self.chain.start(), inner, scale)
+        state = Iterate(zero, zero, zero, x, estimate, self.chain.start(), inner, scale)
+        strayed = jnp.array(False) if self.chain.itemised else None
+        return state._replace(model_state=self.chain.links[0].state, strayed=strayed)
 
     def inputs(self, key: jax.Array, iteration: jax.Array) -> Inputs:
         k, age = iteration - self.warm_up, iteration - self.hold
@@ -114,20 +132,23 @@ class Iteration(Node):
         z = state.estimate.gradient
         return self.step.move(state.params, z, state.inner, inputs.tau, beta, inputs.age)
 
-    def observe(
-        self, state: Iterate, moved: Tree, inputs: Inputs, given: Any = None
-    ) -> tuple[Iterate, Sampled]:
+    def clock(self, state: Iterate, moved: Tree, inputs: Inputs) -> Clock:
+        fresh = state.iteration == state.skipped
+        slow = jnp.minimum(inputs.tau, items.least_rate(jnp.maximum(inputs.age, 0)))
+        weight = 1 if inputs.weight is None else inputs.weight
+        tau, slow = (jnp.where(fresh, 1, rate * weight) for rate in (inputs.tau, slow))
+        way = _trees.square(_trees.sub(moved, state.params))
+        return Clock(tau, slow, fresh, jnp.sqrt(way / jnp.where(way > 0, _trees.square(moved), 1)))
+
+    def observe(self, state: Iterate, moved: Tree, inputs: Inputs) -> tuple[Iterate, Sampled]:
         """Samples the levels at the old x, and carries w and z over to `moved`."""
         x, old, scale = state.params, state.estimate, state.scale
         chains, samples = self.chain.take(inputs.drawn, state.chains, x)
-        if given is not None:
-            samples = tuple(b if a is None else a for a, b in zip(given, samples, strict=True))
-        fresh = state.iteration == state.skipped
-        tau = inputs.tau if inputs.weight is None else inputs.tau * inputs.weight
-        tau, dx = jnp.where(fresh, 1, tau), _trees.sub(moved, x)
+        clock, dx = self.clock(state, moved, inputs), _trees.sub(moved, x)
 
         def track(samples: Tree) -> Any:
-            return self.estimator.track(self.chain, old, x, dx, samples, tau, fresh=fresh)
+            move = Move(x, moved, state.model_state, clock)
+            return self.estimator.track(self.chain, old, move, samples)
 
         if self.reuse:
             values, sampled = _trees.mean(
@@ -138,30 +159,49 @@ class Iteration(Node):
         gradient = (
             sampled.gradient if scale is None else tuning.clip(scale, sampled.gradient, inputs.age)
         )
-        estimate = Estimate(
-            values[:-1], values[-1], once(_trees.toward(old.gradient, gradient, tau))
-        )
+        rate = clock.tau if self.averaged else jnp.where(inputs.age < 0, clock.tau, 1)
+        z = _trees.toward(old.gradient, gradient, rate)
+        estimate = Estimate(values[:-1], values[-1], z if _trees.large(z) else once(z))
         if scale is not None:
             scale = tuning.adapt(
                 scale, x, dx, gradient, estimate, inputs.tau, inputs.age, self.delay
             )
-        return state._replace(params=moved, estimate=estimate, chains=chains, scale=scale), sampled
+        new = state._replace(params=moved, estimate=estimate, chains=chains, scale=scale)
+        return new._replace(model_state=sampled.state), sampled
+
+
+def _visits(state: Iterate) -> dict[int, items.Visit]:
+    return {i: w for i, w in enumerate(state.estimate.values) if isinstance(w, items.Visit)}
 
 
 def finite(state: Iterate) -> jax.Array:
-    # 0 * v is NaN exactly when v is not finite, and one sum then checks many arrays.
+    # One sum checks many arrays. 0 * v is NaN exactly when v is not finite.
     x, (values, objective, z) = state.params, state.estimate
-    both = jax.tree.map(lambda a, b: 0 * a + b * b, x, z)
-    return jnp.isfinite(
-        once(_trees.total((both, _trees.scale(0, (values, objective, state.scale)))))
-    )
+    both = jax.tree.map(lambda a, b: a + b * b, x, z)
+    rest = jax.tree.leaves((values, objective, state.scale, state.model_state))
+    rest = [0 * leaf for leaf in rest if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    return jnp.isfinite(once(_trees.total((both, rest))))
 
 
 def commit(old: Iterate, new: Iterate, good: Scalar, counted: Scalar = True) -> Iterate:
     """Takes a good step and drops a bad one, so that one NaN sample poisons nothing."""
+    if visits := _visits(new):
+        strayed = old.strayed | counted & jnp.any(jnp.array([v.strayed for v in visits.values()]))
+        good &= ~strayed
+        written = {i: items.write(t, visits[i], counted & good) for i, t in tables(old).items()}
+        old, new = (with_values(state, written)._replace(strayed=strayed) for state in (old, new))
     dropped = counted & ~good
     return _trees.select(counted & good, new, old)._replace(
         iteration=old.iteration + counted,
         skipped=old.skipped + dropped,
         streak=jnp.where(counted & good, 0, old.streak + dropped),
     )
+
+
+def tables(state: Iterate) -> dict[int, items.Table]:
+    return {i: w for i, w in enumerate(state.estimate.values) if isinstance(w, items.Table)}
+
+
+def with_values(state: Iterate, changed: dict[int, Tree]) -> Iterate:
+    values = tuple(changed.get(i, w) for i, w in enumerate(state.estimate.values))
+    return state._replace(estimate=state.estimate._replace(values=values))

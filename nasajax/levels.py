@@ -1,5 +1,6 @@
 """Levels: the noisy functions whose expectations are nested."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,9 @@ import jax.numpy as jnp
 from nasajax import _inputs, _trees
 from nasajax._staging import stage
 from nasajax._trees import Node, Tree, describe
+from nasajax.items import Items
 from nasajax.samplers import Sampler, Simulator, random_words
+from nasajax.spaces import Log, Plain
 
 Oracle = Callable[[Tree, Tree, jax.Array], tuple[Tree, Any]]
 
@@ -28,12 +31,14 @@ class Jacobian(NamedTuple):
 class Level(Node):
     """What `level` returns. Like any level, it can be called as `(params, y, key) -> (G, J)`."""
 
-    static = ("fn", "domain")
+    static = ("fn", "domain", "needs")
 
     def __init__(
-        self, fn: Callable[..., Tree], sampler: Sampler, domain: Callable[[Tree], Tree] | None
+        self, fn: Callable[..., Tree], sampler: Sampler, domain: Any, space: Plain
     ) -> None:
-        self.fn, self.sampler, self.domain = fn, sampler, domain
+        self.fn, self.sampler, self.domain, self.space = fn, sampler, domain, space
+        self.needs = needs(fn, 3)
+        self.items: Items | None = None
 
     @property
     def keyed(self) -> bool:
@@ -41,6 +46,11 @@ class Level(Node):
         return type(self.sampler) is Sampler
 
     def __call__(self, params: Tree, y: Tree, key: jax.Array) -> tuple[Tree, Jacobian]:
+        if self.needs or self.items is not None or self.space.logarithmic:
+            raise TypeError(
+                "A level with items, log=True, a key or a state has no (G, J) of its own. "
+                "Put it in a list of levels."
+            )
         sampler = self.sampler.bind(_trees.abstract(params))
         _, sample = sampler.take(
             sampler.draw(random_words(key, 0, sampler.words)), sampler.start(), params
@@ -53,21 +63,33 @@ class Level(Node):
         )
 
 
+def needs(fn: Callable[..., Tree], usual: int) -> tuple[str, ...]:
+    """Which of `key` and `state` a function requires, after its `usual` positional arguments."""
+    later = list(inspect.signature(fn).parameters.values())
+    later = [p for i, p in enumerate(later) if i >= usual or p.kind is p.KEYWORD_ONLY]
+    return tuple(p.name for p in later if p.name in ("key", "state") and p.default is p.empty)
+
+
 def level(
-    fn: Callable[[Tree, Tree, Any], Tree],
+    fn: Callable[..., Tree],
     sampler: Sampler | Callable[[jax.Array], Tree] | None = None,
     *,
     domain: Callable[[Tree], Tree] | None = None,
+    log: bool = False,
 ) -> Level:
     """Makes a level from its value alone. Autodiff supplies products, and forms no Jacobian.
 
     Args:
       fn: `fn(params, y, sample) -> G`, an unbiased sample of the level at `y`, the value of the
         level below. The innermost level gets `y = None`; the outermost returns a scalar.
+        If it also requires `key`, it gets a fresh one, as for dropout. If it requires `state`, it
+        gets the `model_state`, such as batch statistics, and returns `(G, new_state)`.
       sampler: `minibatch(...)`, `markov(...)`, or a function `key -> sample`. With none, the
         sample is a key.
       domain: maps the running estimate of `y` into the set where `fn` is defined. The estimate is
         no average of values of the level below, so even a variance's can go negative.
+      log: the level's value is log E exp G, kept in log space so that nothing overflows. Over a
+        batch, G is `log_mean_exp` of the rows' values.
     """
     if not callable(fn):
         raise TypeError(f"level needs a function fn(params, y, sample), but got {fn!r}.")
@@ -82,7 +104,34 @@ def level(
                 "Pass minibatch(data, size), markov(step, state) or a function of a key."
             )
         sampler = Simulator(sampler)
-    return Level(fn, sampler, domain)
+    return Level(fn, sampler, domain, Log() if log else Plain())
+
+
+def per_item(
+    fn: Callable[..., Tree],
+    items: int,
+    sampler: Sampler | Callable[[jax.Array], Tree] | None = None,
+    *,
+    domain: Callable[[Tree], Tree] | None = None,
+    log: bool = False,
+    rate: float | None = None,
+) -> Level:
+    """Makes a level with one value g_i for each item, as in mean_i f(g_i(x)).
+
+    The level above gets a function for its `y`, and calls `y(ids)` or `y(ids, *data)` once. Only
+    those items are sampled and updated, so a step's cost does not grow with their number.
+
+    Args:
+      fn: `fn(params, y, sample, ids, *data) -> G`, with a row for each of `ids`, a vector.
+      items: how many there are. Ids run from 0 to `items - 1`, and any other fails the run.
+      sampler, domain, log: as for `level`.
+      rate: the weight of a new sample in its item's estimate. By default it follows how fast
+        x moves the items, from 0.8 down to 1 / √visits.
+    """
+    if rate is not None:
+        rate = _inputs.number(rate, "rate", lambda r: (r > 0) & (r <= 1), "in (0, 1]")
+    table = Items(_inputs.count(items, "items"), rate)
+    return level(fn, sampler, domain=domain, log=log).replace(items=table)
 
 
 def oracle(fn: Oracle, sampler: Any = None, *, domain: Any = None) -> Level:

@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nasajax import _kernel, _trees, health, intervals
 from nasajax._trees import Node, Scalar, Tree
 from nasajax.health import Health, Status
 from nasajax.history import Recorder, Snapshot
-from nasajax.iteration import Inputs, Iterate, Iteration, commit, finite
+from nasajax.iteration import Inputs, Iterate, Iteration, commit, finite, tables, with_values
 from nasajax.outputs import Last
 
 MAX_BLOCK = 128
@@ -41,8 +42,10 @@ class Run(NamedTuple):
     steps: jax.Array  # Those asked of it.
 
     @property
-    def healthy(self) -> jax.Array:
-        return self.state.health.status == Status.COMPLETED
+    def healthy(self) -> Scalar:
+        # On the host where possible: an eager comparison would compile.
+        status = self.state.health.status
+        return (status if _trees.traced(status) else np.asarray(status)) == Status.COMPLETED
 
 
 class Loop(Node):
@@ -88,9 +91,12 @@ def begin(loop: Loop, params: Tree, steps: Scalar, state: State | None) -> Run:
         return Run(
             start(loop, params), history, jnp.int32(0), jnp.int32(-loop.iteration.warm_up), steps
         )
-    taken = state.iterate.iteration - loop.iteration.warm_up
+    taken = loop.iteration.taken(state.iterate)
     # A failed run may carry on, presumably with other settings.
-    state = state._replace(health=state.health._replace(status=jnp.int32(Status.COMPLETED)))
+    state = state._replace(
+        iterate=state.iterate._replace(strayed=_trees.zeros(state.iterate.strayed)),
+        health=state.health._replace(status=jnp.int32(Status.COMPLETED)),
+    )
     return Run(state, history, jnp.maximum(taken, 0), jnp.minimum(taken, 0), steps)
 
 
@@ -114,10 +120,12 @@ def _block(loop: Loop, state: State, rows: Any, warm: Scalar) -> tuple[State, Tr
     (new, kept), (heights, entries) = _kernel.scan(_step, fixed, (state.iterate, state.kept), rows)
 
     judged = health.judge(state.health, new, heights.sum() / wanted.sum(), warm, valid)
-    sound = _trees.select(
-        judged.status == Status.DIVERGED, state, state._replace(iterate=new, kept=kept)
-    )
-    return sound._replace(health=judged), entries
+    after = state._replace(iterate=new, kept=kept)
+    # A diverged block is undone, but for what is too large to copy: tables, and a costly model.
+    if loop.block > 1:
+        before = state._replace(iterate=with_values(state.iterate, tables(new)))
+        after = _trees.select(judged.status == Status.DIVERGED, before, after)
+    return after._replace(health=judged), entries
 
 
 def advance(loop: Loop, key: jax.Array, run: Run, until: Scalar) -> Run:

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 
 from nasajax import _trees, tuning
 from nasajax._trees import Node, Scalar, Tree
-from nasajax.iteration import Inputs, Iterate
-from nasajax.steps import Proximal
+from nasajax.iteration import Inputs, Iterate, Iteration
 
 
 class Answer(NamedTuple):
@@ -35,10 +34,10 @@ class Last(Node):
     def answer(self, kept: Tree, state: Iterate) -> Answer:
         return _current(state)
 
-    def final(self, step: Proximal, kept: Tree, state: Iterate) -> Answer:
+    def final(self, iteration: Iteration, kept: Tree, state: Iterate) -> Answer:
         """The answer, with the work that is done once."""
         answer = self.answer(kept, state)
-        return answer._replace(params=step.tidy(answer.params, state.inner))
+        return answer._replace(params=iteration.step.tidy(answer.params, state.inner))
 
 
 class Average(Last):
@@ -68,13 +67,13 @@ class Average(Last):
     def answer(self, kept: Tree, state: Iterate) -> Answer:
         return Answer(*(*_trees.sub(self._parts(state), kept), state.estimate.gradient)[:3])
 
-    def final(self, step: Proximal, kept: Tree, state: Iterate) -> Answer:
+    def final(self, iteration: Iteration, kept: Tree, state: Iterate) -> Answer:
         if state.scale is None:
-            return super().final(step, kept, state)
+            return super().final(iteration, kept, state)
         # An average of points near a boundary lies inside it, which costs F at first order. One
         # step along the averaged gradient mends that, and elsewhere that gradient is nearly zero.
         mean = self.answer(kept, state)
-        age = state.iteration - tuning.WARM_UP - 1
+        step, age = iteration.step, state.iteration - iteration.hold - 1
         x, _ = step.move(mean.params, mean.gradient, state.inner, 1.0, state.scale.beta, age)
         return mean._replace(params=step.tidy(x, state.inner))
 

@@ -33,6 +33,15 @@ def random_words(key: jax.Array, number: Scalar, count: int) -> jax.Array:
     return once(jax.random.bits(stream, (count,), jnp.uint32))
 
 
+def uniform_index(rows: Any, high: jax.Array, low: jax.Array) -> jax.Array:
+    """floor(rows * u), for u uniform on [0, 1) and made of one random word, or of two."""
+    rows = jnp.broadcast_to(rows, high.shape)
+    index = jax.lax.mulhi(high, rows)
+    if low.size:
+        index += high * rows + jax.lax.mulhi(low, rows) < high * rows
+    return index
+
+
 def _user_key(words: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(words, impl=_USER_KEYS)
 
@@ -41,6 +50,7 @@ class Sampler(Node):
     """The sampler of a level that names none: its sample is a key."""
 
     size = 1  # What one draw adds to the count of samples.
+    markov = False
 
     @property
     def words(self) -> int:
@@ -82,12 +92,53 @@ class Unused(Sampler):
         return state, _user_key(jnp.zeros(2, jnp.uint32))
 
 
+class Given(Sampler):
+    """A sample from the user's own loader."""
+
+    size = 0
+
+    def __init__(self, sample: Tree) -> None:
+        self.sample = sample
+
+    def example(self) -> Tree:
+        return abstract(self.sample)
+
+    def take(self, drawn: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
+        return state, self.sample
+
+
+class WithKey(Sampler):
+    """Pairs another sampler's sample with a key, as for dropout."""
+
+    static = ("size", "markov")
+
+    def __init__(self, inner: Sampler) -> None:
+        self.inner, self.size, self.markov = inner, inner.size or 1, inner.markov
+
+    @property
+    def words(self) -> int:
+        return self.inner.words + 2
+
+    def example(self) -> Tree:
+        return self.inner.example(), super().example()
+
+    def start(self) -> Tree:
+        return self.inner.start()
+
+    def draw(self, words: jax.Array) -> Tree:
+        return self.inner.draw(words[2:]), words[:2]
+
+    def take(self, drawn: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
+        state, sample = self.inner.take(drawn[0], state, params)
+        return state, (sample, _user_key(drawn[1]))
+
+
 class Minibatch(Sampler):
     static = ("size",)
 
     def __init__(self, data: Tree, size: int) -> None:
         # A copy, so that changing the user's array later cannot slip past the checks.
-        self.data, self.size = jax.tree.map(_own, data), size
+        self.data, self.size = jax.tree.map(own, data), size
 
     @property
     def source(self) -> Any:
@@ -108,12 +159,7 @@ class Minibatch(Sampler):
         return self.size * (1 + (self.rows > 2**16))
 
     def draw(self, words: jax.Array) -> jax.Array:
-        """floor(rows * u), for u uniform on [0, 1)."""
-        rows, high, low = np.uint32(self.rows), words[: self.size], words[self.size :]
-        index = jax.lax.mulhi(high, rows)
-        if low.size:
-            index += high * rows + jax.lax.mulhi(low, rows) < high * rows
-        return index
+        return uniform_index(np.uint32(self.rows), words[: self.size], words[self.size :])
 
     def take(self, drawn: jax.Array, state: Tree, params: Tree) -> tuple[Tree, Tree]:
         return state, jax.tree.map(lambda a: a.at[drawn].get(mode="promise_in_bounds"), self.data)
@@ -153,6 +199,8 @@ class Simulator(Sampler):
 
 
 class Markov(Sampler):
+    markov = True
+
     def __init__(self, step: Callable[..., tuple[Tree, Tree]], state: Tree) -> None:
         self.step, self.state = jax.tree_util.Partial(step), state
 
@@ -196,7 +244,12 @@ def minibatch(data: Tree, size: int) -> Minibatch:
       size: the rows in one sample. The sample has the structure of `data`.
     """
     size = _inputs.count(size, "minibatch size")
-    data = _inputs.arrays(data, "data")
+    return Minibatch(as_rows(data), size)
+
+
+def as_rows(data: Tree, **options: bool) -> Tree:
+    """Checks that `data` are arrays whose first axes run over the same rows."""
+    data = _inputs.arrays(data, "data", **options)
     leaves = jax.tree.leaves(data)
     if any(leaf.ndim == 0 for leaf in leaves):
         raise ValueError(
@@ -207,10 +260,23 @@ def minibatch(data: Tree, size: int) -> Minibatch:
     if len({len(leaf) for leaf in leaves}) > 1:
         raise ValueError(f"data is ragged: {describe(data)}. Give each array the same row count.")
     _inputs.count(len(leaves[0]), "the number of rows")
-    return Minibatch(data, size)
+    return data
 
 
-def _own(values: Any) -> jax.Array:
+def split_batch(batch: Tree, parts: int = 2) -> list[Tree]:
+    """Deals the rows of a shuffled batch into disjoint parts of one size, one for each level.
+
+    Levels that saw the same rows would bias the gradient. Rows left over are not used.
+    """
+    batch, parts = as_rows(batch, finite=False), _inputs.count(parts, "parts")
+    rows = len(jax.tree.leaves(batch)[0])
+    if rows < parts:
+        raise ValueError(f"A batch of {rows} rows cannot make {parts} parts.")
+    end = rows - rows % parts
+    return [jax.tree.map(lambda a, i=i: a[i:end:parts], batch) for i in range(parts)]
+
+
+def own(values: Any) -> jax.Array:
     if isinstance(values, jax.Array):
         return values
     # JAX adopts an aligned buffer as it is, and NumPy fills one ten times as fast as JAX would.

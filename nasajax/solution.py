@@ -58,8 +58,13 @@ class Solution:
 
     @property
     def ok(self) -> Any:
-        """False if the run diverged, turned non-finite or had a bad setting."""
+        """False if the run diverged, turned non-finite or had a bad setting or index."""
         return self.status < Status.DIVERGED
+
+    @property
+    def model_state(self) -> Tree:
+        """The model's state, such as batch statistics, after the last step."""
+        return self.state.iterate.model_state
 
     @property
     def skipped(self) -> Any:
@@ -136,6 +141,7 @@ ADVICE: dict[int, str] = {
         "Keep tau in (0, 1] and beta positive at every step of a schedule, and check that the "
         "constraint's set is not empty and that its project or lmo returns finite points."
     ),
+    Status.BAD_INDEX: "The ids in y(ids) must run from 0 to one less than per_item's items.",
 }
 
 

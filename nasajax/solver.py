@@ -30,6 +30,7 @@ def solve(
     method: Method | None = None,
     constraint: Any = None,
     optimizer: Any = None,
+    model_state: Tree = None,
     output: str = "average",
     tol: float | None = None,
     confidence: float | None = None,
@@ -50,6 +51,7 @@ def solve(
       constraint: a set from `nasajax.sets`, any object with `.project` or `.lmo`, or a pytree
         of those with None for free parts.
       optimizer: an Optax optimizer, to take the steps from z in place of the proximal rule.
+      model_state: the first state, such as batch statistics, for levels that take `state`.
       output: "average", weighted toward later steps; "last"; or the theorems' "random" iterate.
       tol: stop once the stationarity is this fraction of the start's, and say in the status
         whether it was. Where all data are tables, exact passes over them finish the run.
@@ -76,7 +78,13 @@ def solve(
         region,
         optimizer=optimizer,
         steps=total,
+        model_state=model_state,
     )
+    if iteration.chain.itemised and (tol is not None or confidence is not None):
+        raise ValueError(
+            "tol and confidence do not cover per-item levels. Record an exact metric with "
+            "record=, or sweep over seeds and use nasajax.seed_interval."
+        )
     goal = (
         None if tol is None else Tolerance(_inputs.positive(tol, "tol"), region, optimizer is None)
     )
@@ -135,8 +143,9 @@ def _report(solution: Solution) -> None:
             Status.DIVERGED: "diverged",
             Status.NON_FINITE: "turned non-finite",
             Status.BAD_SETTING: "met a bad setting",
+            Status.BAD_INDEX: "met an index out of range",
         }[status]
-        raise (SettingError if status == Status.BAD_SETTING else SolveError)(
+        raise (SettingError if status >= Status.BAD_SETTING else SolveError)(
             f"The run {what} at step {solution.steps}. {ADVICE[status]} "
             "Its last good state is this error's .solution.state.",
             solution,

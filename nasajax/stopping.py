@@ -118,7 +118,7 @@ def _take_stock(
     exact = chain.finite and (run.done >= jnp.minimum(1, run.steps)) & expectation.rowwise(
         chain, x, values, key
     )
-    answer = loop.output.final(loop.iteration.step, state.kept, state.iterate)
+    answer = loop.output.final(loop.iteration, state.kept, state.iterate)
     return run._replace(state=state), found._replace(answer=answer, exact=jnp.asarray(exact))
 
 

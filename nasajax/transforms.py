@@ -10,21 +10,27 @@ import optax
 
 from nasajax import _inputs, _kernel, _trees
 from nasajax._trees import Tree
-from nasajax.chain import as_levels
+from nasajax.binding import as_levels
 from nasajax.estimators import Estimate
-from nasajax.iteration import PATIENCE, Iterate, Iteration, commit, finite
+from nasajax.health import Status
+from nasajax.iteration import EXTERNAL, PATIENCE, Iterate, Iteration, commit, finite
 from nasajax.methods import Method, Setting, linasa
 from nasajax.sets._base import as_set
+from nasajax.solution import ADVICE
 
 
 def estimate_gradient(
-    levels: Any, tau: Setting = 0.1, *, example: Sequence[Tree] | None = None
+    levels: Any,
+    tau: Setting = None,
+    *,
+    example: Sequence[Tree] | None = None,
+    model_state: Tree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adds LiNASA's estimate z of the nested gradient to the incoming gradients.
 
     Put it first in a chain, ahead of clipping, Adam and wrappers such as `MultiSteps`:
 
-        tx = optax.chain(nj.estimate_gradient(levels, tau=0.1), optax.adamw(1e-3))
+        tx = optax.chain(nj.estimate_gradient(levels), optax.adamw(1e-3))
         updates, state = tx.update(other_gradients_or_zeros, state, params, key=key)
 
     `update` takes `key=`, or `samples=` with one entry for each level, or both: levels whose entry
@@ -33,11 +39,13 @@ def estimate_gradient(
 
     Args:
       levels: as for `solve`.
-      tau: the averaging weight, in (0, 1]: a number or a schedule.
+      tau: the averaging weight, in (0, 1]: a number or a schedule. With None the levels' values
+        are averaged at 0.1, and z is not, which suits an optimizer with momentum of its own.
       example: samples shaped like those that `update` will get, for levels that have no sampler.
         Without it, their state takes its shape at the first update rather than at `init`.
+      model_state: as for `solve`. Read the latest with `optax.tree.get(state, "model_state")`.
     """
-    return _transformation(levels, linasa(tau, 1.0), None, example, whole=False)
+    return _transformation(levels, linasa(tau), None, example, model_state, whole=False)
 
 
 def as_optax(
@@ -46,6 +54,7 @@ def as_optax(
     *,
     constraint: Any = None,
     example: Sequence[Tree] | None = None,
+    model_state: Tree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The whole of a method, step and constraint included, as an optimizer.
 
@@ -53,22 +62,25 @@ def as_optax(
     added to z before the step. The arguments are as for `solve` and `estimate_gradient`.
     """
     method = linasa() if method is None else method
-    return _transformation(levels, method, constraint, example, whole=True)
+    return _transformation(levels, method, constraint, example, model_state, whole=True)
 
 
 def _transformation(
-    levels: Any, method: Method, constraint: Any, example: Any, whole: bool
+    levels: Any, method: Method, constraint: Any, example: Any, model_state: Tree, whole: bool
 ) -> optax.GradientTransformationExtraArgs:
     levels = as_levels(levels)
 
     def bound(params: Tree, samples: Any) -> Iteration:
         region = as_set(constraint, params)
-        return Iteration(levels, params, method, region, hold=1, samples=samples)
+        options = {"samples": samples, "model_state": model_state}
+        optimizer = None if whole else EXTERNAL
+        return Iteration(levels, params, method, region, hold=1, optimizer=optimizer, **options)
 
     def init(params: Tree) -> Iterate:
         # Its fields are prefixes of a real state's, which is what `optax.tree.map_params` needs.
         zero: Any = jnp.int32(0)
-        unshaped = Iterate(zero, zero, zero, params, Estimate(zero, zero, params), zero, zero, zero)
+        unshaped = Iterate._make([zero] * len(Iterate._fields))
+        unshaped = unshaped._replace(params=params, estimate=Estimate(zero, zero, params))
         if not jax.tree.leaves(params):
             return unshaped
         params = _inputs.parameters(params)
@@ -95,6 +107,7 @@ def _transformation(
                 "nasajax needs the parameters: call update(updates, state, params, ...)."
             )
         given = _given(samples, levels)
+        _refuse_shared(samples)
         iteration = bound(params, given)
         if key is None and iteration.chain.samples:
             waiting = [i for i, link in enumerate(iteration.chain.links) if link.sampler.size]
@@ -104,7 +117,10 @@ def _transformation(
         if state.chains is None:
             state = _start(iteration, params)
         key = jax.random.key(0) if key is None else _inputs.random_key(key)
-        return _compiled_update(whole, iteration, updates, state, params, key, given)
+        updates, state = _compiled_update(whole, iteration, updates, state, params, key)
+        if not _trees.traced(state.strayed) and state.strayed:
+            raise ValueError(f"An index is out of range. {ADVICE[Status.BAD_INDEX]}")
+        return updates, state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -117,15 +133,18 @@ def _given(samples: Any, levels: Sequence[Any]) -> tuple[Tree, ...] | None:
             f"samples must be a list with one entry for each of the {len(levels)} levels, None "
             "where a level draws its own or needs none. Levels must not share rows."
         )
-    drawn = [sample for sample in samples if sample is not None]
-    if len({tuple(map(id, jax.tree.leaves(sample))) for sample in drawn}) < len(drawn):
-        raise ValueError(
-            "Two levels were given the same batch, which biases the gradient. Give each its own, "
-            "such as one half each of a shuffled batch."
-        )
     return tuple(
         _inputs.arrays(one, f"samples[{i}]", finite=False) for i, one in enumerate(samples)
     )
+
+
+def _refuse_shared(samples: Any) -> None:
+    drawn = [sample for sample in samples or () if sample is not None]
+    if len({tuple(map(id, jax.tree.leaves(sample))) for sample in drawn}) < len(drawn):
+        raise ValueError(
+            "Two levels were given the same batch, which biases the gradient. Give each its own, "
+            "from nasajax.split_batch."
+        )
 
 
 _start = jax.jit(Iteration.start)
@@ -143,14 +162,13 @@ def _update(
     old: Iterate,
     params: Tree,
     key: Any,
-    given: Any,
 ) -> tuple[Tree, Iterate]:
     # The state holds the previous parameters, since Adam or clipping may have changed our update.
     x, fresh = _trees.widen(params), old.iteration == old.skipped
     if whole:
         x = jax.lax.cond(fresh, lambda: iteration.step.start(x)[0], lambda: x)
-    old = old._replace(params=_trees.select(fresh, x, old.params))
-    new, _ = iteration.observe(old, x, iteration.inputs(key, old.iteration), given)
+        old = old._replace(params=_trees.select(fresh, x, old.params))
+    new, _ = iteration.observe(old, x, iteration.inputs(key, old.iteration))
     state = commit(old, new, finite(new))
 
     z = state.estimate.gradient
@@ -160,5 +178,10 @@ def _update(
         moved, inner = iteration.move(here, iteration.inputs(key, state.iteration))
         result, state = _trees.sub(moved, _trees.widen(params)), state._replace(inner=inner)
     # Nothing can raise here, and skipping for ever would look like convergence.
-    result = _trees.scale(jnp.where(state.streak < PATIENCE, 1, jnp.nan), result)
-    return _trees.cast(result, params), state
+    broken = (state.streak >= PATIENCE) | (state.strayed is not None and state.strayed)
+    factor = jnp.where(broken, jnp.nan, 1)
+    if _trees.large(x):
+        # Unless the update waits for us to store the parameters, XLA copies them all first.
+        state = state._replace(params=_kernel.once(state.params))
+        factor += 0 * _trees.total(jax.tree.map(lambda leaf: leaf.ravel()[:1], state.params))
+    return _trees.cast(_trees.scale(factor, result), params), state

@@ -20,7 +20,7 @@ from nasajax.estimators import Estimate
 
 WARM_UP = 16  # Steps that hold x still, to start w and z.
 SCOUTING = 240  # More, at our own tau, to find the scale when the user's tau may be too slow to.
-OPTIMIZER_TAU = 0.1  # Ahead of an optimizer's own momentum, a long average only adds lag.
+OPTIMIZER_TAU = 0.1  # For the levels' values, when an optimizer takes the steps.
 
 
 def default_tau(k: Scalar, delay: int) -> Scalar:
