@@ -1,11 +1,11 @@
 """Minimise nested expectations, f1(f2(…fT(x))), in JAX."""
 
-from nasajax import metrics, plots, problems, sets
+from nasajax import metrics, penalties, plots, problems, sets
 from nasajax.diagnostics import Diagnostics, diagnose
 from nasajax.health import Status
 from nasajax.history import Snapshot
 from nasajax.levels import Jacobian, check_jacobian, level, oracle, per_item
-from nasajax.methods import linasa, nasa, plug_in
+from nasajax.methods import linasa, nasa, nested_spider, plug_in, scsc, storm, tscgd
 from nasajax.portfolios import Allocation, portfolio
 from nasajax.rates import RateStudy, rate_study
 from nasajax.samplers import markov, minibatch, split_batch
@@ -38,17 +38,22 @@ __all__ = [
     "metrics",
     "minibatch",
     "nasa",
+    "nested_spider",
     "oracle",
+    "penalties",
     "per_item",
     "plots",
     "plug_in",
     "portfolio",
     "problems",
     "rate_study",
+    "scsc",
     "seed_interval",
     "sets",
     "solve",
     "split_batch",
+    "storm",
     "sweep",
     "table",
+    "tscgd",
 ]

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+
 from nasajax import _inputs, _trees
 
 
@@ -72,6 +73,12 @@ class Groups:
     def places(self) -> np.ndarray:
         """Each sorted row's place within its group."""
         return np.arange(len(self.order)) - np.repeat(self.starts, self.sizes)
+
+    def ranks(self, gains: np.ndarray) -> np.ndarray:
+        """Each row's rank in its group, from 1 for the highest gain. Ties share their mean."""
+        import pandas as pd
+
+        return pd.Series(-gains).groupby(self.of_row).rank().to_numpy()
 
     def ideal_gain(self, gains: np.ndarray, k: float = np.inf) -> np.ndarray:
         """Each group's discounted gain at its best order."""

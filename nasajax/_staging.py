@@ -77,6 +77,11 @@ class Staged(Node):
         variables = [*jaxpr.invars[len(self.constants) :], *made]
         return max(1, *(math.prod(getattr(var.aval, "shape", ())) for var in variables))
 
+    @property
+    def acts(self) -> bool:
+        """Whether a call can change something outside it."""
+        return any(e.primitive.name == "io_callback" for e in equations(self.program.jaxpr))
+
     def reads(self, *path: int) -> bool:
         """Whether the result depends on the argument, or the part of one, at these positions."""
         jaxpr = self.program.jaxpr

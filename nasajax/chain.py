@@ -151,12 +151,12 @@ class Chain(Node):
     def start(self) -> tuple[Tree, ...]:
         return tuple(link.sampler.start() for link in self.links)
 
-    def draw(self, key: jax.Array, number: Scalar) -> tuple[tuple[Tree, ...], jax.Array]:
+    def draw(self, key: jax.Array, number: Scalar, draws: int) -> tuple[list[Tree], jax.Array]:
         """Returns one step's draws, each level's from words of its own, and a spare word."""
-        ends = np.cumsum([link.sampler.words * link.batch for link in self.links])
+        ends = np.cumsum([link.sampler.words * link.batch for link in self.links] * draws)
         *parts, spare = jnp.split(random_words(key, number, int(ends[-1]) + 1), ends)
-        drawn = tuple(link.draw(part) for link, part in zip(self.links, parts, strict=True))
-        return drawn, spare[0]
+        words = iter(parts)
+        return [[link.draw(next(words)) for link in self.links] for _ in range(draws)], spare[0]
 
     def take(self, drawn: Tree, states: Tree, params: Tree) -> tuple[Tree, Tree]:
         """Returns the samplers' new states, and a sample for each level."""

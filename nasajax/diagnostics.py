@@ -67,5 +67,5 @@ def _diagnose(
     x = _trees.widen(params)
     objective, gradient, exact = expectation.best(chain, x, key, draws)
     v = lyapunov(region, x, gradient if z is None else _trees.cast(z, x), gradient)
-    mapping = _trees.scale(beta, descent(region, x, _trees.scale(1 / beta, gradient)))
+    mapping, objective = descent(region, x, gradient, 1 / beta), objective + region.penalty(x)
     return Diagnostics(objective, gradient, v, mapping, gap(region, x, gradient), exact)

@@ -15,6 +15,7 @@ from nasajax import loop as looping
 from nasajax._trees import Scalar, Tree
 from nasajax.health import Status
 from nasajax.loop import Loop, Run, State
+from nasajax.outputs import Answer
 from nasajax.solution import Solution
 from nasajax.stopping import Certificate, Tolerance
 
@@ -72,11 +73,15 @@ def _conclude(
     found: Certificate | None,
     quantile: Any,
 ) -> Any:
+    def penalised(answer: Answer) -> Answer:
+        penalty = loop.iteration.step.finder.penalty(answer.params)
+        return answer._replace(objective=answer.objective + penalty)
+
     def final(state: State) -> Any:
-        return loop.output.final(loop.iteration, state.kept, state.iterate)
+        return penalised(loop.output.final(loop.iteration, state.kept, state.iterate))
 
     state, extras = run.state, {}
-    status, answer = state.health.status, final(state) if found is None else found.answer
+    status, answer = state.health.status, final(state) if found is None else penalised(found.answer)
     if goal is not None and found is not None:
         status = stopping.verdict(goal, found, status)
         extras = {name: getattr(found, name) for name in ("stationarity", "gap", "exact", "passes")}
@@ -93,7 +98,7 @@ def _conclude(
     # A sweep may return nothing but `params`, and a failure must show there too.
     point, objective = _void((_trees.cast(answer.params, params), answer.objective), ok)
     chain = loop.iteration.chain
-    costs = chain.samples, chain.unbatched().samples
+    costs = chain.samples * loop.iteration.estimator.draws, chain.unbatched().samples
     fields: Any = point, objective, answer.gradient, status, taken, history, None, costs
     return Solution(*fields, **extras)
 

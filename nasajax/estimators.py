@@ -1,5 +1,6 @@
 """Estimators: how the levels' values w and the gradient z follow x."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from nasajax import _trees
 from nasajax._kernel import once
 from nasajax._trees import Node, Tree
-from nasajax.chain import Chain, Clock, chain_rule
+from nasajax.chain import Chain, Clock, Linear, chain_rule
 
 _MAX_ROLES = 3
 
@@ -25,6 +26,12 @@ class Sampled(NamedTuple):
     objective: jax.Array
     gradient: Tree
     state: Tree  # The model's.
+    shift: Tree = None  # To add to z, once it is averaged.
+    memory: Tree = None  # The estimator's own.
+
+    @classmethod
+    def of(cls, linears: Sequence[Linear]) -> "Sampled":
+        return cls(linears[-1].value, chain_rule(linears), linears[-1].state)
 
 
 class Move(NamedTuple):
@@ -32,8 +39,11 @@ class Move(NamedTuple):
 
     x: Tree
     moved: Tree
-    state: Tree  # The model's.
     clock: Clock
+    age: jax.Array  # The moves before this one; negative in the warm-up.
+    key: jax.Array  # For draws beyond the step's own.
+    state: Tree  # The model's.
+    memory: Tree
 
 
 def blank(chain: Chain, x: Tree) -> Estimate:
@@ -44,7 +54,53 @@ def blank(chain: Chain, x: Tree) -> Estimate:
     return Estimate(tuple(values), objective, _trees.zeros(x))
 
 
-class MovingAverage(Node):
+class Estimator(Node):
+    """What an estimator declares, and the one thing that it does."""
+
+    name = ""
+    draws = 1  # The independent samples of each level that a step takes.
+    twice = False  # Whether it evaluates one sample at two points.
+    momentum = True  # Whether z averages the sampled gradients.
+
+    def check(self, chain: Chain) -> None:
+        """Raises if a level cannot serve what is declared."""
+        for i, link in enumerate(chain.links if self.draws > 1 else ()):
+            for blocked, reason in (
+                (link.sampler.markov, "a Markov chain's next point depends on its last"),
+                (link.sampler.given, "samples= gives it only one"),
+                (link.items is not None, "a per-item level has only the items asked of it"),
+            ):
+                if blocked:
+                    raise ValueError(
+                        f"{self.name} needs a second, independent draw, and levels[{i}] cannot "
+                        f"give one: {reason}. linasa() needs one draw."
+                    )
+            if self.twice and link.fn.acts:
+                raise ValueError(
+                    f"{self.name} evaluates each sample at two points, and levels[{i}] calls "
+                    "io_callback, so it may not repeat itself. linasa() evaluates once."
+                )
+
+    def configured(self, *, ahead: bool, outermost: bool) -> "Estimator":
+        """Applies the options that `MovingAverage` describes, if it has them."""
+        return self
+
+    def delay(self, chain: Chain) -> int:
+        """How many averages stand between a move of x and the outermost level's input."""
+        return 0
+
+    def start(self, chain: Chain, x: Tree) -> Tree:
+        """What it keeps besides w and z."""
+        return None
+
+    def track(
+        self, chain: Chain, old: Estimate, move: Move, *samples: Tree
+    ) -> tuple[tuple[Tree, ...], Sampled]:
+        """Returns every level's w⁺, and the samples of F and its gradient."""
+        raise NotImplementedError
+
+
+class MovingAverage(Estimator):
     """NASA's estimator, or with `linearized` LiNASA's (arXiv 2008.10526).
 
         z⁺   = (1 - tau) z + tau (J_1 … J_T)ᵀ
@@ -52,27 +108,25 @@ class MovingAverage(Node):
 
     Every G and J is sampled at the old x and w. With `ahead` it is the new x, for optimizers
     with momentum, which a gradient that is one step late sets swinging. G then holds a share
-    tau of the move already, and J supplies the rest.
+    tau of the move already, and J supplies the rest. `outermost` says whether the last level's w,
+    which never affects x, is corrected too.
     """
 
     static = ("linearized", "outermost", "ahead")
 
     def __init__(self, linearized: bool) -> None:
-        self.linearized, self.ahead = linearized, False
-        # Whether the last level's w, which never affects x, is corrected too.
-        self.outermost = True
+        self.linearized, self.ahead, self.outermost = linearized, False, True
+
+    def configured(self, *, ahead: bool, outermost: bool) -> Estimator:
+        return self.replace(ahead=ahead, outermost=outermost)
 
     def delay(self, chain: Chain) -> int:
-        """How many averages stand between a move of x and the outermost level's input."""
         return 0 if self.linearized else len(chain.links) - 1
 
-    def track(
-        self, chain: Chain, old: Estimate, move: Move, samples: Tree
-    ) -> tuple[tuple[Tree, ...], Sampled]:
-        """Returns every level's w⁺, and the samples of F and its gradient."""
+    def track(self, chain: Chain, old: Estimate, move: Move, *samples: Tree) -> Any:
         values, clock = (*old.values, old.objective), move.clock
         x, dx = move.moved if self.ahead else move.x, _trees.sub(move.moved, move.x)
-        linears = chain.linearize(x, values, samples, move.state, clock)
+        linears = chain.linearize(x, values, samples[0], move.state, clock)
         updated, dy, corrected = [], None, self.linearized
         for i, (link, w, linear) in enumerate(zip(chain.links, values, linears, strict=True)):
             if linear.visit is not None:
@@ -87,7 +141,7 @@ class MovingAverage(Node):
             new = link.space.blend(w, linear.value, rate, shift)
             updated.append(once(chain.admit(i, new)))
             dy = _trees.scale(~clock.fresh, _trees.sub(updated[-1], w))
-        return tuple(updated), Sampled(linears[-1].value, chain_rule(linears), linears[-1].state)
+        return tuple(updated), Sampled.of(linears)
 
 
 class PlugIn(MovingAverage):
@@ -96,9 +150,9 @@ class PlugIn(MovingAverage):
     def delay(self, chain: Chain) -> int:
         return 0
 
-    def track(self, chain: Chain, old: Estimate, move: Move, samples: Tree) -> Any:
+    def track(self, chain: Chain, old: Estimate, move: Move, *samples: Tree) -> Any:
         clock = move.clock._replace(fresh=jnp.array(True))
-        return super().track(chain, old, move._replace(clock=clock), samples)
+        return super().track(chain, old, move._replace(clock=clock), *samples)
 
 
 def in_every_role(chain: Chain, samples: Tree) -> Tree:

@@ -26,13 +26,13 @@ def best(chain: Chain, x: Tree, key: jax.Array, draws: int) -> tuple[jax.Array, 
     exact = []
 
     def choose(i: int, link: Link, y: Tree) -> Expect:
-        by_draws = functools.partial(_over_draws, link, x, _stream(key, i), draws)
+        by_draws = functools.partial(_sum_draws, link, x, stream(key, i), draws)
         if not isinstance(link.sampler, Minibatch):
             exact.append(not link.sampler.size)
             return by_draws
-        exact.append(summed := _is_rowwise(link, x, y, _stream(key, i)))
+        exact.append(summed := _is_rowwise(link, x, y, stream(key, i)))
         return lambda *job: jax.lax.cond(
-            summed, lambda: _over_rows(link, 1, *job), lambda: by_draws(*job)
+            summed, lambda: _sum_rows(link, 1, *job), lambda: by_draws(*job)
         )
 
     return *_compose(chain, x, choose), jnp.all(jnp.array(exact))
@@ -41,8 +41,13 @@ def best(chain: Chain, x: Tree, key: jax.Array, draws: int) -> tuple[jax.Array, 
 def sampled(chain: Chain, x: Tree, key: jax.Array, draws: Scalar) -> tuple[jax.Array, Tree]:
     """F(x) and ∇F(x) from `draws` samples of each level."""
     return _compose(
-        chain, x, lambda i, link, _: functools.partial(_over_draws, link, x, _stream(key, i), draws)
+        chain, x, lambda i, link, _: functools.partial(_sum_draws, link, x, stream(key, i), draws)
     )
+
+
+def over_draws(link: Link, x: Tree, y: Tree, source: jax.Array, draws: Scalar) -> Linear:
+    """One level, averaged over `draws` samples from a `stream`."""
+    return _expected(link, x, y, functools.partial(_sum_draws, link, x, source, draws))
 
 
 def over_tables(chain: Chain, x: Tree, stride: Scalar) -> tuple[jax.Array, Tree]:
@@ -50,8 +55,8 @@ def over_tables(chain: Chain, x: Tree, stride: Scalar) -> tuple[jax.Array, Tree]
 
     def choose(i: int, link: Link, y: Tree) -> Expect:
         if isinstance(link.sampler, Minibatch):
-            return functools.partial(_over_rows, link, stride)
-        return functools.partial(_over_draws, link, x, None, 1)
+            return functools.partial(_sum_rows, link, stride)
+        return functools.partial(_sum_draws, link, x, None, 1)
 
     return _compose(chain, x, choose)
 
@@ -59,19 +64,19 @@ def over_tables(chain: Chain, x: Tree, stride: Scalar) -> tuple[jax.Array, Tree]
 def rowwise(chain: Chain, x: Tree, values: Tree, key: jax.Array) -> jax.Array:
     """Whether a pass over the tables gives each level's expectation, judged at these estimates."""
     verdicts = [
-        _is_rowwise(link, x, y, _stream(key, i))
+        _is_rowwise(link, x, y, stream(key, i))
         for i, (link, y) in enumerate(zip(chain.links, (None, *values), strict=True))
         if isinstance(link.sampler, Minibatch)
     ]
     return jnp.all(jnp.array([True, *verdicts]))
 
 
-def _stream(key: jax.Array, index: int) -> jax.Array:
+def stream(key: jax.Array, index: int) -> jax.Array:
     return jax.random.wrap_key_data(random_words(key, index, 2), impl="philox4x32")
 
 
-def _draw(link: Link, stream: jax.Array, number: Scalar, count: int) -> Tree:
-    words = random_words(stream, number, count * link.sampler.words)
+def _draw(link: Link, source: jax.Array, number: Scalar, count: int) -> Tree:
+    words = random_words(source, number, count * link.sampler.words)
     return jax.vmap(link.sampler.draw)(words.reshape(count, -1))
 
 
@@ -146,8 +151,8 @@ def _accumulate(
     return jax.lax.fori_loop(0, count, add, (state, start, _trees.zeros(like)))[1]
 
 
-def _over_draws(
-    link: Link, x: Tree, stream: Any, draws: Scalar, summand: Summand, like: Tree, highest: bool
+def _sum_draws(
+    link: Link, x: Tree, source: Any, draws: Scalar, summand: Summand, like: Tree, highest: bool
 ) -> Tree:
     sampler = link.sampler
     if not sampler.size:
@@ -156,7 +161,7 @@ def _over_draws(
     chunks = -(-draws // chunk)
 
     def take(state: Tree, i: Scalar) -> tuple[Tree, Tree]:
-        return link.take_many(_draw(link, stream, i, chunk), state, x)
+        return link.take_many(_draw(link, source, i, chunk), state, x)
 
     def term(state: Tree, i: jax.Array) -> tuple[Tree, Tree]:
         state, samples = take(state, i)
@@ -170,7 +175,7 @@ def _over_draws(
     return _accumulate(term, state, like, chunks, highest)
 
 
-def _over_rows(link: Link, stride: Scalar, summand: Summand, like: Tree, highest: bool) -> Tree:
+def _sum_rows(link: Link, stride: Scalar, summand: Summand, like: Tree, highest: bool) -> Tree:
     """Cuts the table into batches of the level's own size, which it may be summing over."""
     sampler: Any = link.sampler
     size, rows = sampler.size, sampler.rows
@@ -198,7 +203,7 @@ def _over_rows(link: Link, stride: Scalar, summand: Summand, like: Tree, highest
     return rest if total is None else jax.tree.map(jnp.maximum if highest else jnp.add, total, rest)
 
 
-def _is_rowwise(link: Link, x: Tree, y: Tree, stream: jax.Array) -> Any:
+def _is_rowwise(link: Link, x: Tree, y: Tree, source: jax.Array) -> Any:
     """Whether the level sums or averages over rows, so that dealing them afresh changes no total.
 
     One that takes a batch's variance, say, has an expectation that no pass over the table gives.
@@ -206,7 +211,7 @@ def _is_rowwise(link: Link, x: Tree, y: Tree, stream: jax.Array) -> Any:
     sampler: Any = link.sampler
     if sampler.size == 1:
         return True
-    index = _draw(link, stream, 0, _PROBES)
+    index = _draw(link, source, 0, _PROBES)
     ordered = jnp.sort(index.ravel()).reshape(index.shape)
 
     def at(x: Tree, y: Tree, rows: jax.Array) -> Tree:

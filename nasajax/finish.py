@@ -68,7 +68,7 @@ def _evaluate(
 ) -> Point:
     objective, gradient = over_tables(chain, x, stride)
     gradient = _trees.add(gradient, tilt)
-    objective += _trees.dot(tilt, _trees.sub(x, anchor))
+    objective += _trees.dot(tilt, _trees.sub(x, anchor)) + region.penalty(x)
     return Point(x, objective, gradient, stationarity(region, x, gradient).astype(objective.dtype))
 
 
@@ -137,7 +137,7 @@ def _descend(
         here = _trees.select(accept, new, here)
         recent = jnp.where(accept, jnp.roll(recent, 1).at[0].set(new.objective), recent)
         target = _trees.sub(here.params, _trees.scale(step, here.gradient))
-        trial, _ = finder(region).settle(target, here.params)
+        trial, _ = finder(region).settle(region.shrink(target, step), here.params)
         closest = _trees.select(
             first | (here.stationarity < s.closest.stationarity), here, s.closest
         )

@@ -4,6 +4,7 @@
 since they learn where x went only at the next update.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,8 @@ from nasajax.chain import Clock
 from nasajax.estimators import Estimate, Move, Sampled
 from nasajax.methods import Method
 from nasajax.sets._base import Set
-from nasajax.steps import Optimizer, Proximal, finder
+from nasajax.spaces import Plain
+from nasajax.steps import Optimizer, finder
 
 EXTERNAL = object()  # For `optimizer`, where the caller takes the steps.
 PATIENCE = 10  # Non-finite steps in a row that mean a broken run rather than a bad sample.
@@ -35,6 +37,7 @@ class Iterate(NamedTuple):
     inner: Tree  # The step's: warm starts, oracle counts, an optimizer's moments.
     scale: tuning.Scale | None
     model_state: Tree = None
+    memory: Tree = None  # The estimator's own.
     strayed: jax.Array | None = None  # Whether an item's index has been out of range.
 
 
@@ -76,25 +79,34 @@ class Iteration(Node):
                 f"method must be made by a call such as nasajax.linasa(), not {method!r}."
             )
         self.chain = bind(levels, params, method.batch_for(steps), samples, model_state)
-        self.estimator = method.estimator
+        method.estimator.check(self.chain)
         self.tau, self.beta = method.settings(len(levels), steps, self.chain.markov)
-        self.step, self.averaged = Proximal(finder(region)), True
+        self.step = method.step.replace(finder=finder(region))
+        self.averaged = method.estimator.momentum
         if optimizer is not None:
-            if method.beta is not None:
+            if method.beta is not None or region.penalised:
                 raise ValueError(
-                    "optimizer replaces the step that beta sets. Leave out one of the two."
+                    "optimizer replaces the proximal step, which beta sets and a penalty needs. "
+                    "Leave out one of the two."
                 )
-            self.beta = 1.0
             if optimizer is not EXTERNAL:
                 self.step = Optimizer(finder(region), optimizer, params)
-            # An optimizer has its own momentum, and a second average ahead of it only adds lag.
-            self.estimator, self.averaged = self.estimator.replace(ahead=True), self.tau is not None
-            self.tau = self.tau if self.averaged else tuning.OPTIMIZER_TAU
-        self.reuse = bool(self.chain.twins) and self.tau is None and self.beta is None
+            if self.tau is None:
+                # An optimizer has its own momentum, and an average ahead of it only adds lag.
+                self.tau, self.averaged = (
+                    tuning.OPTIMIZER_TAU,
+                    self.averaged and method.estimator.twice,
+                )
+            self.beta = 1.0
+        # Correcting the estimate of F costs a product, and adds noise that averaging keeps.
+        published = method.beta is not None or (method.theory and optimizer is None)
+        self.estimator = method.estimator.configured(
+            ahead=optimizer is not None, outermost=published
+        )
+
+        untuned = self.tau is None and self.beta is None
+        self.reuse = untuned and bool(self.chain.twins) and self.estimator.draws == 1
         self.hold = self.warm_up = hold
-        if self.beta is None or optimizer is not None:
-            # Correcting the estimate of F costs a product, and adds noise that averaging keeps.
-            self.estimator = self.estimator.replace(outermost=False)
         if self.beta is None:
             self.hold = tuning.WARM_UP
             self.warm_up = self.hold + (self.tau is not None) * tuning.SCOUTING
@@ -109,12 +121,16 @@ class Iteration(Node):
 
     def start(self, params: Tree) -> Iterate:
         x, inner = self.step.start(_trees.widen(params))
-        scale = tuning.start(x) if self.beta is None else None
+        scale = tuning.start(x, self.averaged) if self.beta is None else None
         zero = jnp.int32(0)
         estimate = estimators.blank(self.chain, x)
         state = Iterate(zero, zero, zero, x, estimate, self.chain.start(), inner, scale)
         strayed = jnp.array(False) if self.chain.itemised else None
-        return state._replace(model_state=self.chain.links[0].state, strayed=strayed)
+        return state._replace(
+            model_state=self.chain.links[0].state,
+            memory=self.estimator.start(self.chain, x),
+            strayed=strayed,
+        )
 
     def inputs(self, key: jax.Array, iteration: jax.Array) -> Inputs:
         k, age = iteration - self.warm_up, iteration - self.hold
@@ -124,12 +140,14 @@ class Iteration(Node):
             tau = ours if tau is None else jnp.where(k < 0, ours, tau)
         # Holding weighs later samples more, as they are taken at better estimates.
         tau = jnp.where(age < 0, 2 / (iteration + 2.0), tau)
-        return Inputs(age, tau, beta, *self.chain.draw(key, iteration))
+        return Inputs(age, tau, beta, *self.chain.draw(key, iteration, self.estimator.draws))
+
+    def beta_at(self, state: Iterate, inputs: Inputs) -> Any:
+        return inputs.beta if state.scale is None else state.scale.beta
 
     def move(self, state: Iterate, inputs: Inputs) -> tuple[Tree, Tree]:
         """Returns x⁺ and the step's new state."""
-        beta = inputs.beta if state.scale is None else state.scale.beta
-        z = state.estimate.gradient
+        z, beta = state.estimate.gradient, self.beta_at(state, inputs)
         return self.step.move(state.params, z, state.inner, inputs.tau, beta, inputs.age)
 
     def clock(self, state: Iterate, moved: Tree, inputs: Inputs) -> Clock:
@@ -141,33 +159,36 @@ class Iteration(Node):
         return Clock(tau, slow, fresh, jnp.sqrt(way / jnp.where(way > 0, _trees.square(moved), 1)))
 
     def observe(self, state: Iterate, moved: Tree, inputs: Inputs) -> tuple[Iterate, Sampled]:
-        """Samples the levels at the old x, and carries w and z over to `moved`."""
+        """Samples the levels, and carries w and z over to `moved`."""
         x, old, scale = state.params, state.estimate, state.scale
-        chains, samples = self.chain.take(inputs.drawn, state.chains, x)
-        clock, dx = self.clock(state, moved, inputs), _trees.sub(moved, x)
+        chains, samples = state.chains, []
+        for drawn in inputs.drawn:
+            chains, taken = self.chain.take(drawn, chains, x)
+            samples.append(taken)
+        clock = self.clock(state, moved, inputs)
+        words = jnp.stack([inputs.spare, inputs.age.astype(jnp.uint32)])
+        key = jax.random.wrap_key_data(words, impl="threefry2x32")
+        move = Move(x, moved, clock, inputs.age, key, state.model_state, state.memory)
 
-        def track(samples: Tree) -> Any:
-            move = Move(x, moved, state.model_state, clock)
-            return self.estimator.track(self.chain, old, move, samples)
-
+        track = functools.partial(self.estimator.track, self.chain, old, move)
         if self.reuse:
-            values, sampled = _trees.mean(
-                jax.vmap(track)(estimators.in_every_role(self.chain, samples))
-            )
+            roles = estimators.in_every_role(self.chain, *samples)
+            values, sampled = _trees.mean(jax.vmap(track)(roles))
         else:
-            values, sampled = track(samples)
-        gradient = (
-            sampled.gradient if scale is None else tuning.clip(scale, sampled.gradient, inputs.age)
-        )
+            values, sampled = track(*samples)
+
+        gradient = sampled.gradient
+        gradient = gradient if scale is None else tuning.clip(scale, gradient, inputs.age)
         rate = clock.tau if self.averaged else jnp.where(inputs.age < 0, clock.tau, 1)
-        z = _trees.toward(old.gradient, gradient, rate)
+        z = Plain().blend(old.gradient, gradient, rate, sampled.shift)
         estimate = Estimate(values[:-1], values[-1], z if _trees.large(z) else once(z))
         if scale is not None:
+            dx = _trees.sub(moved, x)
             scale = tuning.adapt(
                 scale, x, dx, gradient, estimate, inputs.tau, inputs.age, self.delay
             )
         new = state._replace(params=moved, estimate=estimate, chains=chains, scale=scale)
-        return new._replace(model_state=sampled.state), sampled
+        return new._replace(model_state=sampled.state, memory=sampled.memory), sampled
 
 
 def _visits(state: Iterate) -> dict[int, items.Visit]:

@@ -200,7 +200,9 @@ def _multiply(jacobian: Any, tangent: Tree, value: Tree, name: str) -> Tree:
         return jax.tree.map(lambda t: jax.ShapeDtypeStruct(out.shape + t.shape, t.dtype), tangent)
 
     def row(_: jax.Array, blocks: Tree) -> jax.Array:
-        products = jax.tree.map(lambda b, t: jnp.tensordot(b, t, t.ndim), blocks, tangent)
+        products = jax.tree.map(
+            lambda b, t: jnp.tensordot(b, t, t.ndim, precision="highest"), blocks, tangent
+        )
         return jax.tree.reduce(jnp.add, products)
 
     expected = describe(jax.tree.map(shaped, value))

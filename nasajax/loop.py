@@ -57,7 +57,9 @@ class Loop(Node):
         self.iteration, self.output, self.bootstrap = iteration, output, bootstrap
         self.recorder = Recorder()
         # A block runs to its end, masked, so costly steps get short blocks.
-        work = iteration.chain.work + (1000 if iteration.step.costly else 8) * _trees.size(params)
+        work = iteration.chain.work * iteration.estimator.draws + (
+            1000 if iteration.step.costly else 8
+        ) * _trees.size(params)
         self.block = max(1, min(MAX_BLOCK, _BLOCK_WORK // work))
 
 
@@ -79,9 +81,10 @@ def first_snapshot(loop: Loop, params: Tree) -> Snapshot:
 
 
 def _snapshot(loop: Loop, iterate: Iterate, kept: Tree, inputs: Inputs) -> Snapshot:
-    beta = inputs.beta if iterate.scale is None else iterate.scale.beta
+    beta, (values, objective, z) = loop.iteration.beta_at(iterate, inputs), iterate.estimate
+    objective += loop.iteration.step.finder.penalty(iterate.params)
     answer = loop.output.answer(kept, iterate).params
-    return Snapshot(iterate.params, answer, *iterate.estimate, inputs.tau, jnp.asarray(beta))
+    return Snapshot(iterate.params, answer, values, objective, z, inputs.tau, jnp.asarray(beta))
 
 
 def begin(loop: Loop, params: Tree, steps: Scalar, state: State | None) -> Run:

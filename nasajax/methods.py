@@ -1,4 +1,4 @@
-"""The methods that users name, each an estimator with its settings."""
+"""The methods that users name, each an estimator and a step with their settings."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,9 @@ import numpy as np
 from nasajax import _inputs, _trees
 from nasajax._staging import Staged, stage
 from nasajax._trees import Node, Scalar
-from nasajax.estimators import MovingAverage, PlugIn
+from nasajax.estimators import Estimator, MovingAverage, PlugIn
+from nasajax.rivals import Corrected, Extrapolated, Spider, Storm
+from nasajax.steps import Gradient, Normalised, Proximal
 
 Setting = Scalar | Callable[[jax.Array], Scalar] | None
 
@@ -22,14 +24,20 @@ _RULES: dict[str, tuple[Callable[[Any], Any], str]] = {
 
 
 class Method(Node):
-    """An estimator and its settings. A setting of None is chosen from the problem."""
+    """An estimator, a step and their settings. A setting of None is chosen from the problem."""
 
     static = ("batch", "theory")
 
     def __init__(
-        self, estimator: MovingAverage, tau: Setting, beta: Setting, batch: int | None, theory: bool
+        self,
+        estimator: Estimator,
+        step: Proximal,
+        tau: Setting,
+        beta: Setting,
+        batch: int | None = 1,
+        theory: bool = False,
     ) -> None:
-        self.estimator, self.batch, self.theory = estimator, batch, theory
+        self.estimator, self.step, self.batch, self.theory = estimator, step, batch, theory
         self.tau, self.beta = _setting(tau, "tau"), _setting(beta, "beta")
 
     def batch_for(self, steps: Scalar | None) -> int:
@@ -96,7 +104,7 @@ def linasa(tau: Setting = None, beta: Setting = None, *, theory: bool = False) -
       theory: choose the theorem's settings for what is None: tau = steps^-1/2 and beta = √T, or
         with Markov data tau_k = (steps + k)^-3/5.
     """
-    return Method(MovingAverage(linearized=True), tau, beta, 1, theory)
+    return Method(MovingAverage(linearized=True), Proximal(), tau, beta, 1, theory)
 
 
 def nasa(
@@ -110,7 +118,7 @@ def nasa(
       theory: as for `linasa`.
     """
     batch = None if batch is None else _inputs.count(batch, "batch")
-    return Method(MovingAverage(linearized=False), tau, beta, batch, theory)
+    return Method(MovingAverage(linearized=False), Proximal(), tau, beta, batch, theory)
 
 
 def plug_in(tau: Setting = None, beta: Setting = None, *, theory: bool = False) -> Method:
@@ -118,4 +126,63 @@ def plug_in(tau: Setting = None, beta: Setting = None, *, theory: bool = False) 
 
     Its arguments and its step are `linasa`'s, so that the two differ in the estimator alone.
     """
-    return Method(PlugIn(linearized=False), tau, beta, 1, theory)
+    return Method(PlugIn(linearized=False), Proximal(), tau, beta, 1, theory)
+
+
+def tscgd(tau: Setting = None, beta: Setting = None) -> Method:
+    """Accelerated T-level stochastic compositional gradient (Yang, Wang and Fang, 1801.03600).
+
+        x⁺ = project(x - z tau / beta), with z a sampled gradient at (x, w)
+        w⁺ = (1 - b) w + b g(p + (p⁺ - p) / b), with p the level's input
+
+    The level j below the outermost has b = tau^((j + 3) / (T + 3)). It takes two draws, and
+    evaluates the levels at extrapolated points, which may lie outside the constraint.
+    """
+    return Method(Extrapolated(), Gradient(), tau, beta)
+
+
+def scsc(tau: Setting = None, beta: Setting = None) -> Method:
+    """Stochastically corrected compositional gradient (Chen, Sun and Yin, arXiv 2008.10847).
+
+        x⁺ = project(x - z tau / beta), with z a sampled gradient at (x, w)
+        w⁺ = (1 - tau) w + g(p⁺) - (1 - tau) g(p), with one sample g at both inputs
+
+    It takes two draws. With `optimizer=optax.adam(...)` it is the paper's Adam SCSC.
+    """
+    return Method(Corrected(), Gradient(), tau, beta)
+
+
+def nested_spider(
+    tau: Setting = None,
+    beta: Setting = None,
+    *,
+    period: int | None = None,
+    restart: int | None = None,
+    radius: Scalar | None = None,
+) -> Method:
+    """Nested SPIDER with a normalised proximal step (Zhang and Xiao, arXiv 1908.11468).
+
+        x⁺ = project(x - z tau / beta), cut to `radius`, with z the product of the Jacobians
+        w⁺ = w + g(p⁺) - g(p), and likewise for each level's dense Jacobian, from a second draw
+
+    Args:
+      tau, beta: only their ratio matters.
+      period: the steps between restarts. By default they come at the square numbers.
+      restart: the draws in a restart. By default four for each step until the next.
+      radius: the longest move. By default the mean length of the last ten or so.
+    """
+    counts = (("period", period), ("restart", restart))
+    sizes = (None if n is None else np.int32(_inputs.count(n, name)) for name, n in counts)
+    step = Normalised(None if radius is None else _inputs.positive(radius, "radius"))
+    return Method(Spider(*sizes), step, tau, beta)
+
+
+def storm(tau: Setting = None, beta: Setting = None) -> Method:
+    """Variance reduction as in SMVR and PMVR (Jiang et al., arXiv 2202.07530 and 2406.03787).
+
+        z⁺ = (1 - tau) z + ∇(x⁺, w⁺) - (1 - tau) ∇(x, w), with one sampled gradient ∇ at both
+
+    w follows `scsc`, on a draw of its own, and x follows `linasa`. With a constraint that has only
+    an `lmo`, or one wrapped in `icg`, it is projection-free.
+    """
+    return Method(Storm(), Proximal(), tau, beta)

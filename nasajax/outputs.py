@@ -47,8 +47,13 @@ class Average(Last):
     float32's resolution within a million steps.
     """
 
+    static = ("polished",)
+
+    def __init__(self, iteration: Iteration) -> None:
+        self.polished = iteration.beta is None or iteration.step.finder.penalised
+
     def _parts(self, state: Iterate) -> Tree:
-        return _current(state)[: 2 if state.scale is None else 3]
+        return _current(state)[: 3 if self.polished else 2]
 
     def start(self, state: Iterate) -> Tree:
         return _trees.zeros(self._parts(state))
@@ -68,13 +73,14 @@ class Average(Last):
         return Answer(*(*_trees.sub(self._parts(state), kept), state.estimate.gradient)[:3])
 
     def final(self, iteration: Iteration, kept: Tree, state: Iterate) -> Answer:
-        if state.scale is None:
+        if not self.polished:
             return super().final(iteration, kept, state)
         # An average of points near a boundary lies inside it, which costs F at first order. One
         # step along the averaged gradient mends that, and elsewhere that gradient is nearly zero.
-        mean = self.answer(kept, state)
-        step, age = iteration.step, state.iteration - iteration.hold - 1
-        x, _ = step.move(mean.params, mean.gradient, state.inner, 1.0, state.scale.beta, age)
+        mean, step = self.answer(kept, state), iteration.step
+        last = iteration.inputs(jax.random.key(0), state.iteration - 1)
+        beta = iteration.beta_at(state, last)
+        x = step.polish(mean.params, mean.gradient, state.inner, beta, last.age)
         return mean._replace(params=step.tidy(x, state.inner))
 
 
@@ -98,8 +104,8 @@ class Random(Last):
         return kept[1]
 
 
-def output_rule(name: Any) -> Last:
-    rules = {"average": Average, "last": Last, "random": Random}
+def output_rule(name: Any, iteration: Iteration) -> Last:
+    rules = {"average": Average(iteration), "last": Last(), "random": Random()}
     if name not in rules:
         raise ValueError(f"output must be 'average', 'last' or 'random', but is {name!r}.")
-    return rules[name]()
+    return rules[name]

@@ -50,7 +50,7 @@ class Sampler(Node):
     """The sampler of a level that names none: its sample is a key."""
 
     size = 1  # What one draw adds to the count of samples.
-    markov = False
+    markov = given = False
 
     @property
     def words(self) -> int:
@@ -95,7 +95,7 @@ class Unused(Sampler):
 class Given(Sampler):
     """A sample from the user's own loader."""
 
-    size = 0
+    size, given = 0, True
 
     def __init__(self, sample: Tree) -> None:
         self.sample = sample
@@ -110,10 +110,11 @@ class Given(Sampler):
 class WithKey(Sampler):
     """Pairs another sampler's sample with a key, as for dropout."""
 
-    static = ("size", "markov")
+    static = ("size", "markov", "given")
 
     def __init__(self, inner: Sampler) -> None:
-        self.inner, self.size, self.markov = inner, inner.size or 1, inner.markov
+        self.inner, self.size = inner, inner.size or 1
+        self.markov, self.given = inner.markov, inner.given
 
     @property
     def words(self) -> int:

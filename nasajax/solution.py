@@ -12,7 +12,7 @@ from nasajax import _trees
 from nasajax._trees import Tree
 from nasajax.health import Status
 from nasajax.loop import State
-from nasajax.steps import oracle_calls
+from nasajax.steps import Calls
 
 
 @jax.tree_util.register_dataclass
@@ -73,17 +73,15 @@ class Solution:
 
     @property
     def samples(self) -> Any:
-        """Rows and keys drawn by all the levels, for the warm-up and the checks too."""
+        """Rows and keys drawn by all the levels, for the warm-up, restarts and checks too."""
         checks = 0 if self.check_draws is None else _large(self.check_draws)
+        checks += _counted(self.state.iterate.memory)
         return _large(self.state.iterate.iteration) * self.costs[0] + checks * self.costs[1]
 
     @property
     def oracle_calls(self) -> Any:
         """Calls of the constraint's `lmo`."""
-        counters = oracle_calls(self.state.iterate.inner)
-        return sum(
-            (_large(c.high) * 2**16 * 2**16 + _large(c.low) for c in counters), 0 * self.samples
-        )
+        return _counted(self.state.iterate.inner) + 0 * self.samples
 
     def __repr__(self) -> str:
         if _trees.traced(self) or not isinstance(self.status, jax.Array | np.ndarray | np.generic):
@@ -160,6 +158,14 @@ class SettingError(SolveError, ValueError):
 def _large(count: Any) -> Any:
     """A type that holds a product of counts: int64, or under a trace the widest float."""
     return jnp.asarray(count, float) if _trees.traced(count) else np.asarray(count, np.int64)[()]
+
+
+def _counted(state: Tree) -> Any:
+    """The total of the counters in it."""
+    leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Calls))
+    return sum(
+        _large(c.high) * 2**16 * 2**16 + _large(c.low) for c in leaves if isinstance(c, Calls)
+    )
 
 
 def _words(status: Any) -> str:

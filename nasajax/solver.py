@@ -47,9 +47,9 @@ def solve(
       params: the start, an array or a pytree. One outside the constraint is projected.
       key: a JAX random key.
       steps: how many steps to take, after 16 of warm-up that hold x still.
-      method: `linasa(...)`, the default, or `nasa(...)`.
-      constraint: a set from `nasajax.sets`, any object with `.project` or `.lmo`, or a pytree
-        of those with None for free parts.
+      method: `linasa(...)`, the default, or another method.
+      constraint: a set from `nasajax.sets`, any object with `.project` or `.lmo`, a penalty
+        from `nasajax.penalties`, or a pytree of those with None for free parts.
       optimizer: an Optax optimizer, to take the steps from z in place of the proximal rule.
       model_state: the first state, such as batch statistics, for levels that take `state`.
       output: "average", weighted toward later steps; "last"; or the theorems' "random" iterate.
@@ -95,7 +95,7 @@ def solve(
             "Sweep over seeds and use nasajax.seed_interval."
         )
 
-    loop = Loop(iteration, output_rule(output), params, bootstrap=confidence is not None)
+    loop = Loop(iteration, output_rule(output, iteration), params, bootstrap=confidence is not None)
     if state is not None:
         state = _resumable(state, start.eval_shape(loop, params), total)
     marks, length = history.marks(total, every, at)

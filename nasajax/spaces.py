@@ -47,7 +47,7 @@ class Log(Plain):
 
     def blend(self, w: Tree, sample: Tree, rate: Scalar, shift: Tree = None) -> Tree:
         def one(w: jax.Array, g: jax.Array, shift: jax.Array | None = None) -> jax.Array:
-            b = jnp.minimum(rate, 1).astype(w.dtype)
+            b = jnp.asarray(jnp.minimum(rate, 1), w.dtype)
             # An average of exponentials falls by only `rate` a step, however far the losses fell.
             w -= b * jnp.maximum(w - g - _STALE, 0)
             new = jnp.logaddexp(w + jnp.log1p(-b), g + jnp.log(b))

@@ -4,17 +4,17 @@ import jax
 import jax.numpy as jnp
 
 from nasajax import _trees
-from nasajax._trees import Tree
+from nasajax._trees import Scalar, Tree
 from nasajax.sets._base import Set
 from nasajax.steps import finder
 
 
-def descent(region: Set, x: Tree, step: Tree) -> Tree:
-    """x - project(x - step)."""
-    target = _trees.sub(x, step)
-    nearest, _ = finder(region).settle(target, x)
+def descent(region: Set, x: Tree, gradient: Tree, length: Scalar = 1.0) -> Tree:
+    """(x - project(x - length * gradient)) / length."""
+    target = _trees.sub(x, _trees.scale(length, gradient))
+    nearest, _ = finder(region).settle(region.shrink(target, length), x)
     # Written so that a step too small to change x is still reported, where the set is not in play.
-    return _trees.add(step, _trees.sub(target, nearest))
+    return _trees.add(gradient, _trees.scale(1 / length, _trees.sub(target, nearest)))
 
 
 def lyapunov(region: Set, x: Tree, z: Tree, gradient: Tree) -> jax.Array:
@@ -38,6 +38,5 @@ def stationarity(region: Set, x: Tree, gradient: Tree) -> jax.Array:
         return gap(region, x, gradient)
     slope, size = (jnp.sqrt(_trees.square(v)) for v in (gradient, x))
     # A trial step of a hundredth of x, so that the measure holds in any units.
-    length = jnp.where(size > 0, size, 1) / 100
-    step = _trees.scale(length / jnp.where(slope > 0, slope, 1), gradient)
-    return slope * jnp.sqrt(_trees.square(descent(region, x, step))) / length
+    length = jnp.where(size > 0, size, 1) / 100 / jnp.where(slope > 0, slope, 1)
+    return jnp.sqrt(_trees.square(descent(region, x, gradient, length)))

@@ -20,10 +20,14 @@ _CALLS_TO_CONVERGE = 500
 
 
 class Calls(NamedTuple):
-    """A count of oracle calls, in two words because N^1.5 outgrows one."""
+    """A count of calls, in two words because N^1.5 outgrows one."""
 
     high: jax.Array
     low: jax.Array
+
+    @classmethod
+    def zero(cls) -> "Calls":
+        return cls(jnp.uint32(0), jnp.uint32(0))
 
     def plus(self, calls: Scalar) -> "Calls":
         low = self.low + jnp.asarray(calls, jnp.uint32)
@@ -43,6 +47,16 @@ class Finder(Node):
     def find(self, target: Tree, x: Tree, state: Tree, k: Scalar) -> tuple[Tree, Tree]:
         return self.region.nearest(target, state)
 
+    @property
+    def penalised(self) -> bool:
+        return self.region.penalised
+
+    def penalty(self, x: Tree) -> Scalar:
+        return self.region.penalty(x)
+
+    def shrink(self, x: Tree, length: Scalar) -> Tree:
+        return self.region.shrink(x, length)
+
     def tidy(self, x: Tree, state: Tree) -> tuple[Tree, Tree]:
         """Removes the rounding by which an average of feasible points can leave the set."""
         return self.region.nearest(x, state)
@@ -60,7 +74,7 @@ class _Search(NamedTuple):
 class ICG(Set, Finder):
     """Finds it by inexact conditional gradient. As a set, it is the set that it wraps."""
 
-    costly = True
+    costly, penalised = True, False
 
     def __init__(self, region: Any, max_calls: Scalar, tol: Scalar, delta: Scalar) -> None:
         self.region, self.max_calls, self.tol, self.delta = region, max_calls, tol, delta
@@ -99,7 +113,7 @@ class ICG(Set, Finder):
         return jax.lax.cond(known, lambda: (entered, state), walk)
 
     def _blank(self, x: Tree) -> _Search:
-        return _Search(self.vertex_hint(x), Calls(jnp.uint32(0), jnp.uint32(0)))
+        return _Search(self.vertex_hint(x), Calls.zero())
 
     def _converge(self, target: Tree, x: Tree, state: _Search) -> tuple[Tree, Tree]:
         return self.replace(tol=1e-6, delta=0.0).search(target, x, state, _CALLS_TO_CONVERGE)
@@ -186,17 +200,10 @@ def finder(region: Set) -> Finder:
     return Finder(region) if region.projects else icg(region)
 
 
-def oracle_calls(state: Tree) -> list[Calls]:
-    """The counters in a step's state."""
-    leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Calls))
-    return [leaf for leaf in leaves if isinstance(leaf, Calls)]
-
-
 class Proximal(Node):
     """u = project(x - z/beta), and x⁺ = x + tau (u - x). Step k < 0 is warm-up, and stays put."""
 
-    def __init__(self, finder: Finder) -> None:
-        self.finder = finder
+    finder: Finder  # Set once the constraint is known.
 
     @property
     def costly(self) -> bool:
@@ -210,13 +217,53 @@ class Proximal(Node):
         self, x: Tree, z: Tree, state: Tree, tau: Scalar, beta: Scalar, k: Scalar
     ) -> tuple[Tree, Tree]:
         def move() -> tuple[Tree, Tree]:
-            u, found = self.finder.find(_trees.sub(x, _trees.scale(1 / beta, z)), x, state, k)
+            target = self.finder.shrink(_trees.sub(x, _trees.scale(1 / beta, z)), 1 / beta)
+            u, found = self.finder.find(target, x, state, k)
             return _trees.toward(x, u, jnp.where(k < 0, 0, tau)), found
 
         return jax.lax.cond(k < 0, lambda: (x, state), move) if self.costly else move()
 
+    def polish(self, x: Tree, z: Tree, state: Tree, beta: Scalar, k: Scalar) -> Tree:
+        """One whole step, which ends exactly on an active constraint, or at a penalty's zeros."""
+        return self.move(x, z, state, 1.0, beta, k)[0]
+
     def tidy(self, x: Tree, state: Tree) -> Tree:
         return self.finder.tidy(x, state)[0]
+
+
+class Gradient(Proximal):
+    """x⁺ = project(x - z tau/beta). A whole step along a z that is no average would be biased."""
+
+    def move(
+        self, x: Tree, z: Tree, state: Tree, tau: Scalar, beta: Scalar, k: Scalar
+    ) -> tuple[Tree, Tree]:
+        return super().move(x, z, state, 1.0, beta / tau, k)
+
+
+class Normalised(Gradient):
+    """The gradient step, cut to a `radius`. With None, that is the recent mean of its lengths."""
+
+    def __init__(self, radius: Scalar | None) -> None:
+        self.radius = radius
+
+    def start(self, x: Tree) -> tuple[Tree, Tree]:
+        x, found = self.finder.start(x)
+        return x, (found, jnp.zeros_like(_trees.square(x)))
+
+    def move(
+        self, x: Tree, z: Tree, state: Tree, tau: Scalar, beta: Scalar, k: Scalar
+    ) -> tuple[Tree, Tree]:
+        u, found = super().move(x, z, state[0], tau, beta, k)
+        length = jnp.sqrt(_trees.square(_trees.sub(u, x)))
+        usual = _trees.toward(state[1], length, 1 / jnp.clip(k + 1, 1, 10))
+        radius = usual if self.radius is None else self.radius
+        return _trees.toward(x, u, jnp.where(length > radius, radius / length, 1)), (found, usual)
+
+    def polish(self, x: Tree, z: Tree, state: Tree, beta: Scalar, k: Scalar) -> Tree:
+        return super().move(x, z, state[0], 1.0, beta, k)[0]
+
+    def tidy(self, x: Tree, state: Tree) -> Tree:
+        return super().tidy(x, state[0])
 
 
 class Optimizer(Proximal):

@@ -179,7 +179,7 @@ def _end_finish(
     x, objective, gradient, measure = progress.best
     left = gap(goal.region, x, gradient).astype(found.gap.dtype)
     exact = Certificate(
-        Answer(x, objective, gradient),
+        Answer(x, objective - goal.region.penalty(x), gradient),
         _ratio(measure, run),
         left,
         found.exact,

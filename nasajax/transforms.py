@@ -23,6 +23,7 @@ def estimate_gradient(
     levels: Any,
     tau: Setting = None,
     *,
+    method: Method | None = None,
     example: Sequence[Tree] | None = None,
     model_state: Tree = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -41,11 +42,15 @@ def estimate_gradient(
       levels: as for `solve`.
       tau: the averaging weight, in (0, 1]: a number or a schedule. With None the levels' values
         are averaged at 0.1, and z is not, which suits an optimizer with momentum of its own.
+      method: another method, such as `scsc()`, whose estimator is used in place of LiNASA's.
       example: samples shaped like those that `update` will get, for levels that have no sampler.
         Without it, their state takes its shape at the first update rather than at `init`.
       model_state: as for `solve`. Read the latest with `optax.tree.get(state, "model_state")`.
     """
-    return _transformation(levels, linasa(tau), None, example, model_state, whole=False)
+    if method is not None and tau is not None:
+        raise ValueError("With method=, set tau in the method, as in nasajax.scsc(tau=0.1).")
+    method = linasa(tau) if method is None else method
+    return _transformation(levels, method, None, example, model_state, whole=False)
 
 
 def as_optax(

@@ -31,6 +31,27 @@ def default_tau(k: Scalar, delay: int) -> Scalar:
     return 0.7 * (1 + k / 30) ** (-0.5 if delay else -0.8)
 
 
+class Ragged(NamedTuple):
+    """Where z is no average, x moves raggedly, and the rules below read an average of its moves.
+
+    That hides a step so long that x overshoots and comes back, so this looks for one.
+    """
+
+    velocity: Tree
+    last: Tree  # The last move.
+    swing: jax.Array  # A short mean of the product of successive moves, negated.
+    size: jax.Array  # The same of their squares.
+    stiffness: jax.Array  # The least beta / tau to allow.
+
+    def after(self, dx: Tree, tau: Scalar, beta: Scalar, memory: Scalar) -> "Ragged":
+        now = -_trees.dot(dx, self.last), (_trees.square(dx) + _trees.square(self.last)) / 2
+        swing, size = _trees.toward((self.swing, self.size), now, 0.05)
+        overshot = swing > 0.5 * size
+        stiffness = jnp.where(overshot, 2 * beta / tau, self.stiffness * (1 - 1 / memory))
+        velocity = _trees.toward(self.velocity, dx, tau)
+        return Ragged(velocity, dx, jnp.where(overshot, 0, swing), size, stiffness)
+
+
 class Scale(NamedTuple):
     beta: jax.Array
     lag: Tree  # x less a recent average of it.
@@ -40,11 +61,22 @@ class Scale(NamedTuple):
     power: jax.Array  # The mean of the sampled gradient's square.
     stride: jax.Array  # The largest tau / beta at which x was seen to drift.
     reach: jax.Array  # How far, squared, noise alone could have taken x from its average.
+    ragged: Ragged | None = None
 
 
-def start(x: Tree) -> Scale:
+def start(x: Tree, smooth: bool) -> Scale:
     zero = jnp.zeros_like(_trees.square(x))
-    return Scale(zero + 1, _trees.zeros(x), *[zero] * 6)
+    return Scale(
+        zero + 1,
+        _trees.zeros(x),
+        zero,
+        zero,
+        zero,
+        zero,
+        zero,
+        zero,
+        None if smooth else Ragged(_trees.zeros(x), _trees.zeros(x), zero, zero, zero),
+    )
 
 
 def shrinkage(v: Tree, bound: Scalar) -> Scalar:
@@ -76,9 +108,11 @@ def adapt(
     # The time to forget: ever more of it in the run, which is what averaging needs.
     settle = 0.4 + 0.08 * jnp.sqrt(time * jnp.sqrt(time))
     settle += (delay + 1) ** 2 / 2 if delay else 0  # Slower than the swings that a delay causes.
+    settle *= 1 if old.ragged is None else 3  # With no momentum, one wild sample goes straight in.
     rate = jnp.where(warm, tau, 12 / (memory + 8))
 
-    now = _trees.square(dx) / tau**2
+    ragged = None if old.ragged is None else old.ragged.after(dx, tau, old.beta, memory)
+    now = _trees.square(dx if ragged is None else ragged.velocity) / tau**2
     speed = _trees.toward(old.speed, now, tau / 2)
     lag = _trees.scale(1 - 6 / (memory - 9), _trees.add(old.lag, dx))
     # Once x slows, the way that it came says nothing of where it is, so forget it.
@@ -100,11 +134,12 @@ def adapt(
     drifting = (distance * old.beta**2 > time * force / 4) | (age < 64)
     stride = jnp.where(warm, tau / beta, jnp.maximum(old.stride, drifting * tau / beta))
     beta = jnp.maximum(beta, tau / (2.5 * stride))
+    beta = beta if ragged is None else jnp.maximum(beta, tau * ragged.stiffness)
     # One wild sample in the warm-up can leave steps too small to change x, and so to be measured.
     visible = tau * _beta_at_rounding(x, estimate.gradient)
     beta = jnp.where((age < 512) & (visible > 0), jnp.minimum(beta, visible), beta)
     return _trees.cast(
-        Scale(beta, lag, spread, force, speed, power, stride, 0.4 * time * speed), old
+        Scale(beta, lag, spread, force, speed, power, stride, 0.4 * time * speed, ragged), old
     )
 
 

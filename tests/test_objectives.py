@@ -8,6 +8,7 @@ import optax
 import pandas as pd
 import pytest
 from jax.scipy.special import logsumexp
+from scipy.stats import rankdata
 from sklearn.metrics import average_precision_score
 
 import nasajax as nj
@@ -59,10 +60,11 @@ def ndcg(w):
     total = 0
     for query in range(4):
         own = query == QUERIES
-        gains, ranks = 2.0 ** GRADES[own] - 1, ramp(leads(w))[own][:, own].sum(1)
+        gains = 2.0 ** GRADES[own] - 1
+        errors = (ramp(leads(w))[own][:, own] * (gains < gains[:, None])).sum(1)
         ideal = np.sort(gains)[::-1] @ (1 / np.log2(np.arange(6) + 2))
-        total += (gains / jnp.log2(1 + ranks)).sum() / ideal
-    return -total / 4
+        total += gains @ jnp.log(1 + errors / rankdata(-gains)) / ideal
+    return total / 4
 
 
 def group_robust(w):
@@ -99,7 +101,7 @@ P, NODES = nj.problems, np.array([0, 2, 5, 7])
 CASES = {
     "average_precision": (lambda: P.average_precision(score, X, Y, 5), average_precision),
     "partial_auc": (
-        lambda: P.partial_auc(score, X, Y, 4),
+        lambda: P.partial_auc(score, X, Y, 4, margin=0.2, temperature=3.0),
         lambda w: risk(ramp(leads(w))[Y][:, ~Y], 3.0, 1).mean(),
     ),
     "ndcg": (lambda: P.ndcg(score, X, GRADES, QUERIES, 8, rivals=1), ndcg),

@@ -68,7 +68,9 @@ def test_a_model_gets_fresh_keys_and_carries_its_statistics_in_bfloat16():
         model_state={"mean": 0.0, "kept": 0},
         output="last",
     )
-    assert found.params.dtype == jnp.bfloat16 and float(found.params[0]) == pytest.approx(3, abs=0.1)
+    assert found.params.dtype == jnp.bfloat16 and float(found.params[0]) == pytest.approx(
+        3, abs=0.1
+    )
     assert all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(found.state.iterate.estimate))
     assert found.model_state["mean"] == pytest.approx(3, abs=0.1)
     assert found.model_state["kept"] == pytest.approx(1000, abs=100)

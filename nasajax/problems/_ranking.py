@@ -90,8 +90,8 @@ def partial_auc(
     batch_size: int = 64,
     *,
     positives: int | None = None,
-    margin: Scalar = 0.2,
-    temperature: Scalar = 3.0,
+    margin: Scalar = 1.0,
+    temperature: Scalar = 0.3,
 ) -> list[Level]:
     """Ranks each positive above the hardest negatives, which is to raise the partial AUC.
 
@@ -123,7 +123,11 @@ def ndcg(
     rivals: int = 3,
     margin: Scalar = 0.2,
 ) -> list[Level]:
-    """Minus the mean NDCG, with a smooth rank for each document (Qiu et al., arXiv 2202.12183).
+    """Raises NDCG: F = mean over queries of sum_i gain_i log(rank_i / place_i) / ideal DCG.
+
+    place_i is where document i belongs. rank_i adds a smooth count of the less relevant documents
+    that score above it, and is estimated as in SONG (Qiu et al., arXiv 2202.12183). NDCG's own
+    discount in place of the logarithm would give up on documents that rank low.
 
     Args:
       score, X, margin: as for `average_precision`, with a row for each document.
@@ -143,19 +147,21 @@ def ndcg(
     ideal, query = lists.ideal_gain(gains), lists.of_row[relevant]
     shares = gains[relevant] / ideal[query] * len(relevant) / np.sum(ideal > 0)
 
-    def ranks(score: Model, _: None, key: jax.Array, ids: Any, rows: Any, query: Any) -> Tree:
+    grades = table(gains)
+
+    def errors(score: Model, _: None, key: jax.Array, ids: Any, rows: Any, query: Any) -> Tree:
         drawn = members.draw(key, query, rivals)
-        own, others = (
-            s / margin for s in _compressed(score, take(X, rows), take(X, drawn.ravel()))
-        )
-        ahead = jnp.where(
-            drawn == rows[:, None], 0, _ramp(others.reshape(-1, rivals) - own[:, None])
-        )
-        return 1 + ahead.mean(1) * members.sizes[query]
+        own, others = _compressed(score, take(X, rows), take(X, drawn.ravel()))
+        ahead = _ramp((others.reshape(-1, rivals) - own[:, None]) / margin)
+        return jnp.mean(ahead * (grades[drawn] < grades[rows, None]), 1) * members.sizes[query]
 
-    def objective(_: Tree, ranks: Any, anchors: Tree) -> jax.Array:
-        *request, share = anchors
-        return -jnp.mean(share / jnp.log2(1 + ranks(*request)))
+    def objective(_: Tree, errors: Any, anchors: Tree) -> jax.Array:
+        *request, share, place = anchors
+        return jnp.mean(share * jnp.log1p(errors(*request) / place))
 
-    documents = minibatch((np.arange(len(relevant)), relevant, query, shares), anchors)
-    return [with_model(score, "score", per_item(ranks, len(relevant))), level(objective, documents)]
+    places = lists.ranks(gains)[relevant]
+    documents = minibatch((np.arange(len(relevant)), relevant, query, shares, places), anchors)
+    return [
+        with_model(score, "score", per_item(errors, len(relevant))),
+        level(objective, documents),
+    ]

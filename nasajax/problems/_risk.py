@@ -29,7 +29,7 @@ def _moments(rows: Sampler, semi: bool) -> list[Level]:
 
 
 def mean_deviation(
-    returns: Any, risk_aversion: Scalar, semi: bool = False, *, batch_size: int = 8
+    returns: Any, risk_aversion: Scalar, semi: bool = False, *, order: int = 2, batch_size: int = 8
 ) -> list[Level]:
     """The risk is the standard deviation, with divisor n, or the semideviation below the mean.
 
@@ -42,10 +42,22 @@ def mean_deviation(
         `key -> row` that simulates one.
       risk_aversion: zero or more.
       semi: whether only shortfalls count.
+      order: 1 gives the mean absolute deviation, or the mean shortfall. These have kinks, which
+        the methods allow (Ruszczyński, arXiv 2001.10669), but at which `tol` cannot be met.
       batch_size: the rows that each of the two sampled levels draws per step.
     """
     risk_aversion = _inputs.non_negative(risk_aversion, "risk_aversion")
     rows, typical = scenarios(returns, batch_size)
+    if order not in (1, 2):
+        raise ValueError(f"order must be 1 or 2, but is {order!r}.")
+    if order == 1:
+
+        def first_order(x: jax.Array, mean: jax.Array, r: jax.Array) -> jax.Array:
+            shortfall = mean - _gains(r, x)
+            risk = jnp.maximum(shortfall, 0) if semi else jnp.abs(shortfall)
+            return risk_aversion * jnp.mean(risk) - mean
+
+        return [_moments(rows, semi)[0], level(first_order, rows)]
     least = typical * (1e-6 if typical.dtype.itemsize == 8 else 1e-4)
 
     def objective(x: jax.Array, y: Tree, _: Any) -> jax.Array:

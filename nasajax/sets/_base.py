@@ -22,6 +22,7 @@ class Set(Node):
     projects = True  # Whether it has `nearest`.
     bounded = True  # Whether it has `vertex`.
     costly = False  # Whether using it takes far more than a few passes over x.
+    penalised = False  # Whether it has a `penalty`.
 
     def bind(self, x: Tree) -> Self:
         """Checks the set against the shapes of `x`, and readies it for them."""
@@ -39,6 +40,14 @@ class Set(Node):
     def vertex(self, direction: Tree, hint: Tree, slack: Scalar) -> tuple[Tree, Tree]:
         """A point whose product with `direction` is within `slack` diameters² of the least."""
         raise NotImplementedError
+
+    def penalty(self, x: Tree) -> Scalar:
+        """What is added to F."""
+        return 0
+
+    def shrink(self, x: Tree, length: Scalar) -> Tree:
+        """The proximal map of `length` times the penalty."""
+        return x
 
     def enter(self, x: Tree) -> tuple[Tree, Scalar]:
         """A cheap attempt at a feasible start near `x`, and whether it is known to be one."""
@@ -207,6 +216,17 @@ class Product(Set):
     @property
     def bounded(self) -> bool:  # type: ignore[override]
         return all(part.bounded for part in self.parts)
+
+    @property
+    def penalised(self) -> bool:  # type: ignore[override]
+        return any(part.penalised for part in self.parts)
+
+    def penalty(self, x: Tree) -> Scalar:
+        return sum(part.penalty(p) for part, p in zip(self.parts, self.split(x), strict=True))
+
+    def shrink(self, x: Tree, length: Scalar) -> Tree:
+        pairs = zip(self.parts, self.split(x), strict=True)
+        return self.layout.unflatten([part.shrink(piece, length) for part, piece in pairs])
 
     def split(self, x: Tree) -> list[Tree]:
         return self.layout.flatten_up_to(x)

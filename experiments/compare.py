@@ -1,0 +1,203 @@
+"""Every method on the same problems, with the same samples and the same tuning budget.
+
+Each is tuned on 4 seeds over one grid, and scored on 16 fresh ones by the mean of F - min F.
+"""
+
+import argparse
+import functools
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import optax
+import pandas as pd
+
+import nasajax as nj
+from experiments import entropic, references, varied
+from experiments.common import RESULTS, market, save, seconds, show, sp500
+from experiments.varied import Problem
+
+DRAWS, SEEDS, SHARES = 24_000, 16, np.geomspace(0.02, 1, 8)
+# The draws of each level in a step, restarts included, and the evaluations of each.
+METHODS = {
+    "linasa": (nj.linasa, 1, 1),
+    "nasa": (nj.nasa, 1, 1),
+    "plug_in": (nj.plug_in, 1, 1),
+    "tscgd": (nj.tscgd, 2, 2),
+    "scsc": (nj.scsc, 2, 3),
+    "scsc + Adam": (nj.scsc, 2, 3),
+    "storm": (nj.storm, 2, 4),
+    "nested_spider": (nj.nested_spider, 10, 12),
+}
+
+
+def portfolio(returns, semi):
+    returns = np.asarray(returns)
+    least = references.conic(returns, 1.0, "semi" if semi else "std")[1]
+    return Problem(
+        nj.problems.mean_deviation(returns, 1.0, semi, batch_size=4),
+        np.full(returns.shape[1], 1 / returns.shape[1]),
+        lambda x: references.objective(returns, x, 1.0, semi) - least,
+        0.03,
+        nj.sets.Simplex(),
+    )
+
+
+def entropic_risk():
+    data = entropic.regression()
+    least, levels = (
+        entropic.optimum(data, 0.3),
+        nj.problems.entropic_risk(entropic.loss, data, 0.3, 4),
+    )
+    return Problem(levels, np.zeros(5), lambda x: entropic.risk(x, data, 0.3) - least, 10.0)
+
+
+def nuclear_ball():
+    """|E[noisy X] - M|² over a ball whose optimum is M with its singular values shrunk by 1."""
+    rng = np.random.default_rng(0)
+    left, right = (np.linalg.qr(rng.normal(size=(8, 8)))[0] for _ in range(2))
+    values = np.array([3, 2, 1.5, 0.7, 0.5, 0.3, 0.2, 0.1])
+    target, least = left * values @ right, np.sum(np.minimum(values, 1) ** 2)
+    levels = [
+        nj.level(lambda x, _, e: x * (1 + e[0]) + e[1] / 2, varied.normal(2, 8, 8)),
+        nj.level(lambda x, y, _: jnp.sum((y - target) ** 2)),
+    ]
+    ball = nj.sets.NuclearBall(np.maximum(values - 1, 0).sum())
+    return Problem(
+        levels, np.zeros((8, 8)), lambda x: np.sum((x - target.ravel()) ** 2) - least, 2.0, ball
+    )
+
+
+def problems(folder):
+    def second_table():
+        if folder is None:
+            return market(1000, 49)
+        return pd.read_csv(folder / "french49.csv").select_dtypes("float")
+
+    return {
+        "stocks": lambda: portfolio(sp500(), semi=False),
+        "industries": lambda: portfolio(second_table(), semi=True),
+        "deep_chain": varied.deep,
+        "entropic_risk": entropic_risk,
+        "nuclear_ball": nuclear_ball,
+        "ill_conditioned": varied.ill_conditioned,
+        "meta_learning": varied.meta_learning,
+    }
+
+
+def errors(problem, points):
+    points = np.reshape(points, (*points.shape[: points.ndim - problem.start.ndim], -1))
+    return varied.mean_error(problem, points[..., None, :])
+
+
+def run(problem, name, key, share, setting=None):
+    """`setting` is the first tau, the power of its decay, and beta."""
+    make, draws, _ = METHODS[name]
+    steps, options = (share * DRAWS / draws).astype(int), {"method": make()}
+    if setting is not None:
+        first, power, beta = setting
+
+        def tau(k):
+            return first * (1 + k / 30) ** -power
+
+        options = {"method": make(tau, beta * problem.curvature)}
+        if "Adam" in name:
+            options = {"method": make(tau), "optimizer": optax.adam(lambda k: 0.03 * tau(k) / beta)}
+    elif "Adam" in name:
+        options["optimizer"] = optax.adam(1e-3)
+    found = nj.solve(
+        problem.levels,
+        problem.start,
+        key,
+        steps,
+        constraint=problem.constraint,
+        record=None,
+        **options,
+    )
+    return found.params
+
+
+def tune(problem, name):
+    schedules = [(0.7, 0.8), (0.2, 0.5), (0.1, 0.8), (0.02, 0.5)]
+    grid = np.array([(*pair, beta) for pair in schedules for beta in np.geomspace(0.03, 100, 8)])
+    one = functools.partial(run, problem, name, share=np.float32(1))
+    return grid[
+        errors(problem, nj.sweep(one, jax.random.key(1), 4, setting=grid)).mean(-1).argmin()
+    ]
+
+
+def score(problem, name, setting):
+    """A row for each share of the samples. The time is a run's share of one compiled sweep's."""
+
+    def sweep(share):  # The share is closed over, so that all lengths share one program.
+        share = jnp.float32(share)
+        one = functools.partial(run, problem, name, share=share, setting=setting)
+        return nj.sweep(one, jax.random.key(2), SEEDS)
+
+    found = [errors(problem, sweep(share)) for share in SHARES]
+    whole = (seconds(lambda: sweep(1)) - seconds(lambda: sweep(0))) / SEEDS
+    for share, error in zip(SHARES, found, strict=True):
+        low, high = np.quantile(np.minimum(error, 1e30), [0.25, 0.75])
+        yield {
+            "draws": share * DRAWS,
+            "seconds": share * whole,
+            "error": error.mean(),
+            "low": low,
+            "high": high,
+        }
+
+
+def plot(table):
+    names = table.problem.unique()
+    figure, axes = plt.subplots(
+        len(names),
+        4,
+        figsize=(16, 2.8 * len(names)),
+        squeeze=False,
+        sharey="row",
+        layout="constrained",
+    )
+    for (problem, tuning, method), rows in table.groupby(["problem", "tuning", "method"]):
+        row, colour = axes[list(names).index(problem)], f"C{list(METHODS).index(method)}"
+        for axis, cost in zip(row[int(tuning == "tuned") :: 2], ("draws", "seconds"), strict=True):
+            axis.loglog(rows[cost], rows.error, color=colour, label=method)
+            axis.fill_between(rows[cost], rows.low, rows.high, color=colour, alpha=0.15, lw=0)
+            axis.set(title=f"{problem}, {tuning}", xlabel=cost)
+        own = table.error[table.problem == problem]
+        row[0].set(ylabel="F - min F, with quartiles", ylim=(own.min() / 3, own.median() * 1e3))
+    axes[0, 0].legend(fontsize=7)
+    save(figure, "compare.png")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=pathlib.Path, help="a folder with french49.csv")
+    parser.add_argument("only", nargs="*", help=", ".join(problems(None)))
+    args, rows = parser.parse_args(), []
+    for title, make in problems(args.data).items():
+        if title in args.only or not args.only:
+            problem = make()
+            for name in METHODS:
+                for tuning, setting in (("default", None), ("tuned", tune(problem, name))):
+                    labels = {"problem": title, "method": name, "tuning": tuning}
+                    rows += [labels | row for row in score(problem, name, setting)]
+    table = pd.DataFrame(rows)
+    plot(table)
+    table.to_csv(RESULTS / "compare.csv", index=False)
+
+    last = table[table.draws == DRAWS].set_index(["tuning", "method", "problem"])
+    error = last.error.unstack()
+    for tuning in ("default", "tuned"):
+        show(
+            f"Error over the best tuned method's, {tuning}",
+            error.loc[tuning] / error.loc["tuned"].min(),
+        )
+    calls = pd.Series({name: calls / draws for name, (_, draws, calls) in METHODS.items()})
+    each = last.seconds["tuned"].unstack().div(calls, axis=0)
+    show("Time for an evaluation of the levels, over LiNASA's", each / each.loc["linasa"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,161 @@
+"""The rival methods against their rules, written out in NumPy and fed the same samples."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import io_callback
+
+import nasajax as nj
+from nasajax import expectation
+from nasajax.binding import bind
+from tests.common import KEY, START, bowl
+from tests.test_transcription import LOWER, UPPER, WARM_UP, X0, Problem
+
+pytestmark = pytest.mark.usefixtures("x64")
+TAU, BETA, STEPS, DEPTH = 0.1, 1.5, 30, 3
+PERIOD, RESTART, RADIUS = 7, 5, 0.03
+PROBLEM, NOISE = Problem(DEPTH), 0.3 * np.random.default_rng(0).normal(size=(50, 3))
+
+
+def levels():
+    rows = nj.minibatch(NOISE, 1)
+    return [
+        nj.level(lambda x, y, e, i=i: PROBLEM.value(i, x, y, e[0], jnp), rows) for i in range(DEPTH)
+    ]
+
+
+@pytest.fixture(scope="module")
+def samples():
+    """Each step's two draws, and the two batches of a restart, by level."""
+
+    def step(number):
+        chain = bind(levels(), X0)
+        drawn, spare = chain.draw(KEY, number, 2)
+        key = jax.random.wrap_key_data(jnp.stack([spare, (number - WARM_UP).astype(jnp.uint32)]))
+        batches = [
+            [expectation._draw(link, expectation.stream(key, 2 * i + j), 0, 256) for j in (0, 1)]
+            for i, link in enumerate(chain.links)
+        ]
+        return jnp.array(drawn)[..., 0], jnp.array(batches)[:, :, :RESTART, 0]
+
+    with jax.enable_x64(True):
+        rows = jax.jit(jax.vmap(step))(jnp.arange(WARM_UP + STEPS, dtype=jnp.int32))
+    return list(zip(*(NOISE[index] for index in rows), strict=True))
+
+
+def g(i, x, y, e):
+    return PROBLEM.value(i, x, y, e, np)
+
+
+def jacobians(i, x, y, e):
+    jx, jy = PROBLEM.jacobians(i, x, y, e, np)
+    return np.stack([jx, 0 * jx if jy is None else jy])
+
+
+def product(factors):
+    gradient, row = factors[-1]
+    for jx, jy in reversed(factors[:-1]):
+        gradient, row = gradient + row @ jx, row @ jy
+    return gradient
+
+
+def gradient(x, w, draw):
+    return product(
+        [jacobians(i, x, y, e) for i, y, e in zip(range(DEPTH), [None, *w[:-1]], draw, strict=True)]
+    )
+
+
+def transcribed(name, samples):
+    x, z, w, held = X0, 0.0, [0.0] * DEPTH, [0.0] * DEPTH
+    for j, ((first, second), restarts) in enumerate(samples):
+        k = j - WARM_UP
+        b, moved = (2 / (j + 2), x) if k < 0 else (TAU, np.clip(x - TAU / BETA * z, LOWER, UPPER))
+        if name == "storm" and k >= 0:
+            moved = x + TAU * (np.clip(x - z / BETA, LOWER, UPPER) - x)
+        if name == "nested_spider":
+            moved = x + (moved - x) * RADIUS / max(np.linalg.norm(moved - x), RADIUS)
+
+        new = []
+        for i in range(DEPTH):
+            y, later = (None, None) if i == 0 else (w[i - 1], new[i - 1])
+            if name == "nested_spider" and max(k, 0) % PERIOD == 0:
+                new.append(np.mean([g(i, moved, later, e) for e in restarts[i][0]], 0))
+                held[i] = np.mean([jacobians(i, moved, later, e) for e in restarts[i][1]], 0)
+            elif name == "nested_spider":
+                new.append(w[i] + g(i, moved, later, first[i]) - g(i, x, y, first[i]))
+                held[i] = (
+                    held[i] + jacobians(i, moved, later, second[i]) - jacobians(i, x, y, second[i])
+                )
+            elif j == 0:
+                new.append(g(i, moved, later, first[i]))
+            elif name == "tscgd":
+                rate = b ** ((DEPTH - 1 - i + 3) / (DEPTH + 3))
+                beyond = x + (moved - x) / rate, None if i == 0 else y + (later - y) / rate
+                new.append((1 - rate) * w[i] + rate * g(i, *beyond, first[i]))
+            else:
+                now, before = g(i, moved, later, first[i]), g(i, x, y, first[i])
+                new.append((1 - b) * w[i] + now - (1 - b) * before)
+
+        if name == "nested_spider":
+            sampled = product(held)
+        elif j == 0:  # With no estimates yet, each level is taken at the sample below.
+            inner = [g(0, x, None, second[0])]
+            sampled = gradient(x, [*inner, g(1, x, inner[0], second[1]), None], second)
+        else:
+            sampled = gradient(moved, new, second)
+        if name == "storm" and j:
+            z = (1 - b) * z + sampled - (1 - b) * gradient(x, w, second)
+        else:
+            z = (1 - b) * z + b * sampled if k < 0 else sampled
+        x, w = moved, new
+    return x, *w[:-1], z
+
+
+@pytest.mark.parametrize("name", ["tscgd", "scsc", "storm", "nested_spider"])
+def test_each_follows_its_rule(name, samples):
+    spider = name == "nested_spider"
+    options = {"period": PERIOD, "restart": RESTART, "radius": RADIUS} if spider else {}
+    method, box = getattr(nj, name)(TAU, BETA, **options), nj.sets.Box(LOWER, UPPER)
+    found = nj.solve(levels(), X0, KEY, STEPS, method=method, constraint=box, output="last")
+    ours = found.params, *found.state.iterate.estimate.values, found.gradient
+    for a, b in zip(ours, transcribed(name, samples), strict=True):
+        np.testing.assert_allclose(a, b, rtol=0, atol=1e-10)
+    assert np.abs(found.params - X0).max() > 0.01 and found.params.dtype == np.float64
+    restarts = spider * RESTART * (WARM_UP + 5)
+    assert found.samples == 2 * DEPTH * (WARM_UP + STEPS + restarts)
+
+
+def counter(x, _, key):
+    return x + io_callback(lambda: np.float32(0), jax.ShapeDtypeStruct((), np.float32))
+
+
+@pytest.mark.parametrize(
+    ("inner", "method", "message"),
+    [
+        (
+            nj.level(lambda x, _, s: x + s, nj.markov(lambda s, *_: (s, s), 0.0)),
+            nj.tscgd(),
+            "Markov",
+        ),
+        (nj.level(counter), nj.scsc(), "at two points"),
+        (
+            nj.level(lambda x, _, k: x + jax.random.normal(k, (2**26, 1))),
+            nj.nested_spider(),
+            "dense",
+        ),
+    ],
+)
+def test_a_level_that_cannot_serve_is_named(inner, method, message):
+    with pytest.raises(ValueError, match=message):
+        nj.solve([inner, bowl()[1]], START, KEY, 1, method=method)
+
+
+def test_one_given_sample_and_items_cannot_serve_a_second_draw():
+    tx = nj.estimate_gradient(bowl(), method=nj.storm())
+    with pytest.raises(ValueError, match=r"storm needs a second.*levels\[0\].*samples="):
+        tx.update(None, tx.init(START), START, samples=[START, None])
+    with pytest.raises(ValueError, match="per-item"):
+        nj.solve(
+            nj.problems.contrastive(lambda x, r: (r, r), np.eye(3)), START, KEY, 1, method=nj.scsc()
+        )
