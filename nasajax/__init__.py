@@ -1,6 +1,8 @@
 """Minimise nested expectations, f1(f2(…fT(x))), in JAX."""
 
 from nasajax import metrics, penalties, plots, problems, sets
+from nasajax.checkpoints import CheckpointError
+from nasajax.data import minibatch, stream
 from nasajax.diagnostics import Diagnostics, diagnose
 from nasajax.health import Status
 from nasajax.history import Snapshot
@@ -8,7 +10,7 @@ from nasajax.levels import Jacobian, check_jacobian, level, oracle, per_item
 from nasajax.methods import linasa, nasa, nested_spider, plug_in, scsc, storm, tscgd
 from nasajax.portfolios import Allocation, portfolio
 from nasajax.rates import RateStudy, rate_study
-from nasajax.samplers import markov, minibatch, split_batch
+from nasajax.samplers import markov, split_batch
 from nasajax.solution import Solution, SolveError
 from nasajax.solver import solve
 from nasajax.spaces import log_mean_exp
@@ -19,6 +21,7 @@ from nasajax.transforms import as_optax, estimate_gradient
 
 __all__ = [
     "Allocation",
+    "CheckpointError",
     "Diagnostics",
     "Jacobian",
     "RateStudy",
@@ -53,6 +56,7 @@ __all__ = [
     "solve",
     "split_batch",
     "storm",
+    "stream",
     "sweep",
     "table",
     "tscgd",

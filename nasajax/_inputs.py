@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nasajax._trees import Scalar, Tree, traced
+from nasajax._trees import Scalar, Tree, spread_out, traced
 
 MAX_COUNT = 2_000_000_000  # Counters and indices are 32 bits wide.
 
@@ -65,7 +65,8 @@ def array(
     `infinite` allows ±inf, and `finite=False` allows NaN too. `narrow=False` keeps float64 as it
     is, for a setting that may be made before x64 is switched on.
     """
-    if traced(source) or (isinstance(source, jax.Array) and not finite):
+    # Checking a sharded array would gather it. The run's own guards see what is wrong with it.
+    if traced(source) or (isinstance(source, jax.Array) and (not finite or spread_out(source))):
         values: Any = jnp.asarray(source)
         kept = not floating or jnp.issubdtype(values.dtype, jnp.floating)
         return values if kept else values.astype(float)

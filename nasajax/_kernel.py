@@ -78,8 +78,13 @@ def _kernel(fn: Callable[..., Tree]) -> Callable[..., Tree]:
     )
 
 
-def scan(step: Callable[..., Tree], fixed: Tree, carry: Tree, rows: Tree) -> tuple[Tree, Tree]:
-    """`lax.scan` of `step(fixed, carry, row)`, which must close over no traced value."""
+def scan(
+    step: Callable[..., Tree], fixed: Tree, carry: Tree, rows: Tree, unsharded: bool
+) -> tuple[Tree, Tree]:
+    """`lax.scan` of `step(fixed, carry, row)`, which must close over no traced value.
+
+    Only a loop that is sure to stay `unsharded` is fused, as a kernel cannot hold a collective.
+    """
     traced_once = jax.jit(step)
 
     def loop(fused: bool, fixed: Tree, carry: Tree, rows: Tree) -> Tree:
@@ -87,17 +92,16 @@ def scan(step: Callable[..., Tree], fixed: Tree, carry: Tree, rows: Tree) -> tup
         body = _kernel(traced_once) if fused else traced_once
         return jax.lax.scan(functools.partial(body, fixed), carry, rows)
 
-    return _fused_if_it_fits(loop)(fixed, carry, rows)
+    return _fused_if_it_fits(loop, unsharded)(fixed, carry, rows)
 
 
 def call(fn: Callable[..., Tree], *args: Tree) -> Tree:
     """`fn(*args)`, which must close over no traced value, for use in a loop that is not ours."""
-    return _fused_if_it_fits(lambda _, *args: fn(*args))(*args)
+    return _fused_if_it_fits(lambda _, *args: fn(*args), jax.device_count() == 1)(*args)
 
 
-def _fused_if_it_fits(loop: Callable[..., Tree]) -> Callable[..., Tree]:
-    # With several devices, sharding could put a collective in the kernel, which it cannot hold.
-    if jax.default_backend() != "cpu" or jax.device_count() > 1:
+def _fused_if_it_fits(loop: Callable[..., Tree], unsharded: bool) -> Callable[..., Tree]:
+    if jax.default_backend() != "cpu" or not unsharded:
         return functools.partial(loop, False)
 
     @jax.custom_batching.custom_vmap
@@ -115,7 +119,7 @@ def _fused_if_it_fits(loop: Callable[..., Tree]) -> Callable[..., Tree]:
         # vmap changes both the sizes and the operations, so decide again.
         axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
         results = _fused_if_it_fits(
-            lambda fused, *args: jax.vmap(functools.partial(loop, fused), axes)(*args)
+            lambda fused, *args: jax.vmap(functools.partial(loop, fused), axes)(*args), True
         )(*args)
         return results, jax.tree.map(lambda _: True, results)
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-
 from nasajax import _inputs, _trees
 
 

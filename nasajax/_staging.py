@@ -8,8 +8,10 @@ scalars that they mention as arguments. Two functions of the same structure shar
 
 import dataclasses
 import functools
+import hashlib
 import math
 import operator
+import re
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -34,6 +36,18 @@ class _Fingerprint:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Fingerprint) and self.parts == other.parts
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest(self.parts)
+
+    def __repr__(self) -> str:
+        return self.digest
+
+
+def digest(value: Any) -> str:
+    """Names a structure in a way that another process will too: by its text, less addresses."""
+    return hashlib.sha256(re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value)).encode()).hexdigest()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,14 +82,6 @@ class Staged(Node):
     def work(self) -> int:
         """A rough count of the operations in one call."""
         return _work(self.program.jaxpr)
-
-    @property
-    def largest(self) -> int:
-        """The elements of the largest array that a call is given or makes, outside inner calls."""
-        jaxpr = self.program.jaxpr
-        made = (var for equation in jaxpr.eqns for var in equation.outvars)
-        variables = [*jaxpr.invars[len(self.constants) :], *made]
-        return max(1, *(math.prod(getattr(var.aval, "shape", ())) for var in variables))
 
     @property
     def acts(self) -> bool:

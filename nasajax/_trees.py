@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import operator
 from typing import Any, ClassVar, Self
 
@@ -126,6 +127,39 @@ def abstract(a: Tree, wide: bool = False) -> Tree:
     return jax.tree.map(one, a)
 
 
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An empty array that JAX can adopt without a copy. NumPy fills one ten times as fast."""
+    room = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, room, offset=-room.ctypes.data % 64)
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def without_keys(a: Tree) -> Tree:
+    """Replaces random keys, which NumPy cannot hold, by their data."""
+
+    def one(leaf: Any) -> Any:
+        shape_only = isinstance(leaf, jax.ShapeDtypeStruct)
+        return (
+            jax.eval_shape(jax.random.key_data, leaf) if shape_only else jax.random.key_data(leaf)
+        )
+
+    return jax.tree.map(lambda leaf: one(leaf) if _is_key(leaf) else leaf, a)
+
+
+def with_keys(a: Tree, like: Tree) -> Tree:
+    def one(leaf: Any, model: Any) -> Any:
+        return jax.random.wrap_key_data(leaf, dtype=model.dtype) if _is_key(model) else leaf
+
+    return jax.tree.map(one, a, like)
+
+
+def nbytes(a: Tree) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(a))
+
+
 def size(a: Tree) -> int:
     return sum(int(np.prod(np.shape(leaf))) for leaf in jax.tree.leaves(a))
 
@@ -137,6 +171,19 @@ def large(a: Tree) -> bool:
 
 def traced(*trees: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def tracing() -> bool:
+    """Whether a `jit` is tracing us, under which even a constant is traced once JAX has it."""
+    return traced(jax.device_put(np.int32(0)))
+
+
+def spread_out(a: Tree) -> bool:
+    """Whether any array is known to lie on several devices."""
+    arrays = [
+        leaf for leaf in jax.tree.leaves(a) if isinstance(leaf, jax.Array) and not traced(leaf)
+    ]
+    return any(leaf.sharding.num_devices > 1 for leaf in arrays)
 
 
 def describe(a: Tree) -> str:

@@ -1,7 +1,6 @@
 """Checks a list of levels against each other, and stages them for one shape of parameters."""
 
 import contextlib
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -245,7 +244,7 @@ def _check_rows(rows: Tree, asked: int, count: int) -> None:
     leaves = jax.tree.leaves(rows)
     if any(leaf.shape[:1] != (asked,) for leaf in leaves):
         raise ValueError(f"it was asked for {asked} items, but returned {describe(rows)}")
-    size = count * (4 + sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in leaves))
+    size = count * (4 + _trees.nbytes(rows) // max(asked, 1))
     if size > items.MAX_BYTES:
         raise ValueError(
             f"its {count:,} items would take {size / 2**30:,.0f} GiB, and the limit is "

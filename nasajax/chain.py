@@ -11,11 +11,12 @@ import numpy as np
 
 from nasajax import _trees
 from nasajax._kernel import once
+from nasajax._random import random_words
 from nasajax._staging import Staged
 from nasajax._trees import Node, Scalar, Tree
 from nasajax.items import Items, Visit
 from nasajax.levels import push
-from nasajax.samplers import Minibatch, Sampler, Unused, random_words
+from nasajax.samplers import Minibatch, Sampler, Unused
 from nasajax.spaces import Plain
 
 
@@ -130,6 +131,11 @@ class Chain(Node):
     @property
     def markov(self) -> bool:
         return any(link.sampler.markov for link in self.links)
+
+    @property
+    def consumed(self) -> bool:
+        """Whether taking a sample uses it up."""
+        return any(link.sampler.consumed for link in self.links)
 
     @property
     def itemised(self) -> bool:

@@ -1,7 +1,6 @@
 """Takes a checked call from its start to its `Solution`."""
 
 import dataclasses
-import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nasajax import _trees, intervals, stopping
+from nasajax import _sharding, _trees, intervals, stopping
 from nasajax import loop as looping
 from nasajax._trees import Scalar, Tree
+from nasajax.checkpoints import Folder
 from nasajax.health import Status
 from nasajax.loop import Loop, Run, State
 from nasajax.outputs import Answer
 from nasajax.solution import Solution
-from nasajax.stopping import Certificate, Tolerance
+from nasajax.stopping import Certificate, Stage, Tolerance
 
 _SECONDS_PER_PART = 0.25  # How often a plain call is back in Python, for the bar and for Ctrl-C.
 
@@ -25,7 +25,8 @@ _begin, _advance = jax.jit(looping.begin), jax.jit(looping.advance, donate_argna
 
 
 def _solve(
-    advance: Callable[..., Run],
+    drive: Callable[[Stage], Run],
+    resume: Callable[[Stage], Stage],
     loop: Loop,
     params: Tree,
     key: jax.Array,
@@ -34,34 +35,56 @@ def _solve(
     goal: Tolerance | None,
     quantile: Scalar | None,
 ) -> Solution:
-    run, found = _begin(loop, params, steps, state), None
-    drive = functools.partial(advance, loop, key)
+    run = _begin(loop, params, steps, state)
     if goal is None:
-        run = drive(run, steps)
+        run, found = drive(resume(Stage(run, steps, None))), None
     else:
-        run, found = stopping.until_stationary(drive, loop, run, key, steps, goal)
+        first = resume(stopping.first_stage(loop, run))
+        run, found = stopping.until_stationary(drive, loop, first, key, goal)
     # The state goes round the compiled part, which would copy it.
     return dataclasses.replace(_conclude(loop, params, run, goal, found, quantile), state=run.state)
 
 
-in_one_go = jax.jit(functools.partial(_solve, jax.jit(looping.advance)))
+@jax.jit
+def in_one_go(loop: Loop, params: Tree, key: jax.Array, *rest: Any) -> Solution:
+    def drive(stage: Stage) -> Run:
+        return looping.advance(loop, key, stage.run, stage.until)
+
+    return _solve(drive, lambda stage: stage, loop, params, key, *rest)
 
 
-def in_parts(report: Callable[[int], Any], *call: Any) -> Solution:
-    """The same as `in_one_go`, but back in Python every so often, to report the steps done."""
+def in_parts(
+    report: Callable[[int], Any],
+    folder: Folder | None,
+    loop: Loop,
+    params: Tree,
+    key: jax.Array,
+    *rest: Any,
+) -> Solution:
+    """The same as `in_one_go`, but back in Python every so often, to report and to save."""
 
-    def advance(loop: Loop, key: jax.Array, run: Run, until: Scalar) -> Run:
-        blocks, until = 128 if loop.block == looping.MAX_BLOCK else 2, int(until)
+    def resume(stage: Stage) -> Stage:
+        if folder is None or not folder.saves:
+            return stage
+        stored = _trees.with_keys(folder.read(folder.saves[-1], stage), stage)
+        return _sharding.placed_like(stored, stage)
+
+    def drive(stage: Stage) -> Run:
+        run, until = stage.run, int(stage.until)
+        blocks = 128 if loop.block == looping.MAX_BLOCK else 2
         while (done := int(run.done)) < until and run.healthy:
             end, began = min((done // loop.block + blocks) * loop.block, until), time.perf_counter()
             run = jax.block_until_ready(_advance(loop, key, run, np.int32(end)))
-            blocks = max(
-                1, int(blocks * min(_SECONDS_PER_PART / (time.perf_counter() - began), 16))
-            )
+            for link in loop.iteration.chain.links:
+                link.sampler.check()
+            growth = min(_SECONDS_PER_PART / (time.perf_counter() - began), 16)
+            blocks = max(1, int(blocks * growth))
             report(max(end, 0))
+            if folder is not None and (folder.due or end == int(run.steps)):
+                folder.write(max(folder.saves, default=0) + 1, stage._replace(run=run))
         return run
 
-    return _solve(advance, *call)
+    return _solve(drive, resume, loop, params, key, *rest)
 
 
 @jax.jit

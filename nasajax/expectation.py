@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from nasajax import _trees
+from nasajax._random import as_key, random_words
 from nasajax._trees import Scalar, Tree
 from nasajax.chain import Chain, Linear, Link, chain_rule
-from nasajax.samplers import Minibatch, random_words
+from nasajax.samplers import Minibatch
 
 _CHUNK_WORK = 2**18
 _PROBES = 8
@@ -72,7 +73,7 @@ def rowwise(chain: Chain, x: Tree, values: Tree, key: jax.Array) -> jax.Array:
 
 
 def stream(key: jax.Array, index: int) -> jax.Array:
-    return jax.random.wrap_key_data(random_words(key, index, 2), impl="philox4x32")
+    return as_key(random_words(key, index, 2))
 
 
 def _draw(link: Link, source: jax.Array, number: Scalar, count: int) -> Tree:

@@ -56,7 +56,7 @@ class Recorder(Node):
 
     def blank(self, snapshot: Snapshot) -> dict[str, Tree]:
         entry = self.entry(snapshot, False) if self.fn is None else self.fn.result
-        size = len(self.marks) * sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(entry))
+        size = len(self.marks) * _trees.nbytes(entry)
         if size > _MAX_BYTES:
             raise ValueError(
                 f"The history would take {size / 2**30:.0f} GiB. Raise every=, or record less."

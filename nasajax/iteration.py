@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nasajax import _trees, estimators, items, tuning
+from nasajax import _sharding, _trees, estimators, items, tuning
 from nasajax._kernel import once
 from nasajax._trees import Node, Scalar, Tree
 from nasajax.binding import bind
@@ -59,7 +59,7 @@ class Iteration(Node):
     scouting are the warm-up, which comes before step 0.
     """
 
-    static = ("hold", "warm_up", "reuse", "averaged")
+    static = ("hold", "warm_up", "reuse", "averaged", "layout")
 
     def __init__(
         self,
@@ -79,6 +79,7 @@ class Iteration(Node):
                 f"method must be made by a call such as nasajax.linasa(), not {method!r}."
             )
         self.chain = bind(levels, params, method.batch_for(steps), samples, model_state)
+        self.layout = _sharding.layout(params)
         method.estimator.check(self.chain)
         self.tau, self.beta = method.settings(len(levels), steps, self.chain.markov)
         self.step = method.step.replace(finder=finder(region))
@@ -124,13 +125,15 @@ class Iteration(Node):
         scale = tuning.start(x, self.averaged) if self.beta is None else None
         zero = jnp.int32(0)
         estimate = estimators.blank(self.chain, x)
-        state = Iterate(zero, zero, zero, x, estimate, self.chain.start(), inner, scale)
-        strayed = jnp.array(False) if self.chain.itemised else None
-        return state._replace(
+        state = Iterate(zero, zero, zero, x, estimate, self.chain.start(), inner, scale)._replace(
             model_state=self.chain.links[0].state,
             memory=self.estimator.start(self.chain, x),
-            strayed=strayed,
+            strayed=jnp.array(False) if self.chain.itemised else None,
         )
+        return self.placed(state, x)
+
+    def placed(self, state: Tree, x: Tree) -> Tree:
+        return _sharding.like_params(state, x, self.layout)
 
     def inputs(self, key: jax.Array, iteration: jax.Array) -> Inputs:
         k, age = iteration - self.warm_up, iteration - self.hold

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from nasajax import _inputs, _trees
+from nasajax._random import random_words
 from nasajax._staging import stage
 from nasajax._trees import Node, Tree, describe
 from nasajax.items import Items
-from nasajax.samplers import Sampler, Simulator, random_words
+from nasajax.samplers import Sampler, Simulator
 from nasajax.spaces import Log, Plain
 
 Oracle = Callable[[Tree, Tree, jax.Array], tuple[Tree, Any]]

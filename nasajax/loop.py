@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nasajax import _kernel, _trees, health, intervals
+from nasajax import _kernel, _sharding, _trees, health, intervals
 from nasajax._trees import Node, Scalar, Tree
 from nasajax.health import Health, Status
 from nasajax.history import Recorder, Snapshot
@@ -51,23 +51,29 @@ class Run(NamedTuple):
 class Loop(Node):
     """An iteration, with its output rule and its recorder."""
 
-    static = ("block", "bootstrap")
+    static = ("block", "bootstrap", "alone")
 
     def __init__(self, iteration: Iteration, output: Last, params: Tree, bootstrap: bool) -> None:
         self.iteration, self.output, self.bootstrap = iteration, output, bootstrap
-        self.recorder = Recorder()
+        self.recorder, self.alone = Recorder(), _sharding.alone(iteration, params)
         # A block runs to its end, masked, so costly steps get short blocks.
         work = iteration.chain.work * iteration.estimator.draws + (
             1000 if iteration.step.costly else 8
         ) * _trees.size(params)
         self.block = max(1, min(MAX_BLOCK, _BLOCK_WORK // work))
+        self.block = 1 if iteration.chain.consumed else self.block
 
 
 @jax.jit
 def start(loop: Loop, params: Tree) -> State:
     iterate = loop.iteration.start(params)
     zero = jnp.zeros_like(iterate.estimate.objective)
-    state = State(iterate, health.start(iterate), loop.output.start(iterate), zero)
+    state = State(
+        iterate,
+        health.start(iterate),
+        loop.iteration.placed(loop.output.start(iterate), params),
+        zero,
+    )
     if not loop.bootstrap:
         return state
     return state._replace(copies=jax.vmap(lambda: state, axis_size=2 * intervals.PAIRS)())
@@ -120,7 +126,9 @@ def _block(loop: Loop, state: State, rows: Any, warm: Scalar) -> tuple[State, Tr
     inputs, _, wanted, _ = rows
     valid = ~jnp.any(wanted & jnp.isnan(inputs.tau + (0 if inputs.beta is None else inputs.beta)))
     fixed = loop, valid & (state.health.status == Status.COMPLETED)
-    (new, kept), (heights, entries) = _kernel.scan(_step, fixed, (state.iterate, state.kept), rows)
+    (new, kept), (heights, entries) = _kernel.scan(
+        _step, fixed, (state.iterate, state.kept), rows, loop.alone
+    )
 
     judged = health.judge(state.health, new, heights.sum() / wanted.sum(), warm, valid)
     after = state._replace(iterate=new, kept=kept)
@@ -164,4 +172,5 @@ def advance(loop: Loop, key: jax.Array, run: Run, until: Scalar) -> Run:
     # Blocks are aligned with the end of the warm-up, where health takes its reference.
     first, last = run.done // loop.block, -(-until // loop.block)
     state, history = jax.lax.fori_loop(first, last, block, (run.state, run.history))
+    state = loop.iteration.placed(state, state.params)
     return run._replace(state=state, history=history, done=jnp.asarray(until, jnp.int32))

@@ -4,7 +4,6 @@ A sampler works in two stages. `draw` shapes random words and depends on nothing
 runs it for a block of steps at once. `take` turns one draw into a sample.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,34 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nasajax import _inputs
-from nasajax._kernel import once
+from nasajax import _inputs, _sharding
+from nasajax._random import uniform_index
 from nasajax._staging import Staged, stage
-from nasajax._trees import Node, Scalar, Tree, abstract, cast, describe
+from nasajax._trees import Node, Tree, abstract, aligned, cast, describe
 
 _USER_KEYS = "threefry2x32"  # The one generator that every `jax.random` function accepts.
 _KEY_DATA = jax.ShapeDtypeStruct((2,), np.uint32)
-
-
-def random_words(key: jax.Array, number: Scalar, count: int) -> jax.Array:
-    """The random 32-bit words of the step with this number. They depend on no other step.
-
-    They come from Philox, which on CPUs runs and compiles several times as fast as Threefry.
-    """
-    data = jax.random.key_data(key)
-    stream = jax.random.wrap_key_data(jnp.stack([data[0], data[:2][-1]]), impl="philox4x32")
-    stream = functools.reduce(jax.random.fold_in, [*data[2:], number], stream)
-    stream = jax.random.wrap_key_data(once(jax.random.key_data(stream)), impl="philox4x32")
-    return once(jax.random.bits(stream, (count,), jnp.uint32))
-
-
-def uniform_index(rows: Any, high: jax.Array, low: jax.Array) -> jax.Array:
-    """floor(rows * u), for u uniform on [0, 1) and made of one random word, or of two."""
-    rows = jnp.broadcast_to(rows, high.shape)
-    index = jax.lax.mulhi(high, rows)
-    if low.size:
-        index += high * rows + jax.lax.mulhi(low, rows) < high * rows
-    return index
 
 
 def _user_key(words: jax.Array) -> jax.Array:
@@ -50,7 +28,7 @@ class Sampler(Node):
     """The sampler of a level that names none: its sample is a key."""
 
     size = 1  # What one draw adds to the count of samples.
-    markov = given = False
+    markov = given = consumed = False
 
     @property
     def words(self) -> int:
@@ -72,6 +50,9 @@ class Sampler(Node):
 
     def start(self) -> Tree:
         return None
+
+    def check(self) -> None:
+        """Raises what went wrong on the host while it was being sampled."""
 
     def draw(self, words: jax.Array) -> Tree:
         return words
@@ -110,11 +91,11 @@ class Given(Sampler):
 class WithKey(Sampler):
     """Pairs another sampler's sample with a key, as for dropout."""
 
-    static = ("size", "markov", "given")
+    static = ("size", "markov", "given", "consumed")
 
     def __init__(self, inner: Sampler) -> None:
         self.inner, self.size = inner, inner.size or 1
-        self.markov, self.given = inner.markov, inner.given
+        self.markov, self.given, self.consumed = inner.markov, inner.given, inner.consumed
 
     @property
     def words(self) -> int:
@@ -126,6 +107,9 @@ class WithKey(Sampler):
     def start(self) -> Tree:
         return self.inner.start()
 
+    def check(self) -> None:
+        self.inner.check()
+
     def draw(self, words: jax.Array) -> Tree:
         return self.inner.draw(words[2:]), words[:2]
 
@@ -134,16 +118,33 @@ class WithKey(Sampler):
         return state, (sample, _user_key(drawn[1]))
 
 
-class Minibatch(Sampler):
-    static = ("size",)
+class Rows(Sampler):
+    """Draws the numbers of `size` rows."""
 
-    def __init__(self, data: Tree, size: int) -> None:
-        # A copy, so that changing the user's array later cannot slip past the checks.
-        self.data, self.size = jax.tree.map(own, data), size
+    @property
+    def rows(self) -> int:
+        raise NotImplementedError
 
     @property
     def source(self) -> Any:
         return self
+
+    @property
+    def words(self) -> int:
+        # One word favours some rows by rows / 2**32, so long tables take a second.
+        return self.size * (1 + (self.rows > 2**16))
+
+    def draw(self, words: jax.Array) -> Tree:
+        return uniform_index(np.uint32(self.rows), words[: self.size], words[self.size :])
+
+
+class Minibatch(Rows):
+    static = ("size", "layout")
+
+    def __init__(self, data: Tree, size: int) -> None:
+        # A copy, so that changing the user's array later cannot slip past the checks.
+        self.data, self.size = _sharding.automatic(jax.tree.map(own, data)), size
+        self.layout = _sharding.layout(data)
 
     @property
     def rows(self) -> int:
@@ -154,16 +155,9 @@ class Minibatch(Sampler):
             lambda a: jax.ShapeDtypeStruct((self.size, *a.shape[1:]), a.dtype), self.data
         )
 
-    @property
-    def words(self) -> int:
-        # One word favours some rows by rows / 2**32, so long tables take a second.
-        return self.size * (1 + (self.rows > 2**16))
-
-    def draw(self, words: jax.Array) -> jax.Array:
-        return uniform_index(np.uint32(self.rows), words[: self.size], words[self.size :])
-
     def take(self, drawn: jax.Array, state: Tree, params: Tree) -> tuple[Tree, Tree]:
-        return state, jax.tree.map(lambda a: a.at[drawn].get(mode="promise_in_bounds"), self.data)
+        rows = jax.tree.map(lambda a: a.at[drawn].get(mode="promise_in_bounds"), self.data)
+        return state, _sharding.constrain(rows, self.layout) if drawn.ndim == 1 else rows
 
 
 class Simulator(Sampler):
@@ -234,20 +228,6 @@ class Markov(Sampler):
         return cast(moved, state), sample
 
 
-def minibatch(data: Tree, size: int) -> Minibatch:
-    """Draws `size` rows of `data`, uniformly and with replacement.
-
-    Levels that share the sampler still draw independently.
-
-    Args:
-      data: an array, DataFrame or nested list, or a tuple or dict of them. The first axis of each
-        runs over the same rows.
-      size: the rows in one sample. The sample has the structure of `data`.
-    """
-    size = _inputs.count(size, "minibatch size")
-    return Minibatch(as_rows(data), size)
-
-
 def as_rows(data: Tree, **options: bool) -> Tree:
     """Checks that `data` are arrays whose first axes run over the same rows."""
     data = _inputs.arrays(data, "data", **options)
@@ -280,9 +260,7 @@ def split_batch(batch: Tree, parts: int = 2) -> list[Tree]:
 def own(values: Any) -> jax.Array:
     if isinstance(values, jax.Array):
         return values
-    # JAX adopts an aligned buffer as it is, and NumPy fills one ten times as fast as JAX would.
-    room = np.empty(values.nbytes + 64, np.uint8)
-    copy = np.ndarray(values.shape, values.dtype, room, offset=-room.ctypes.data % 64)
+    copy = aligned(values.shape, values.dtype)
     copy[...] = values
     with jax.ensure_compile_time_eval():
         return jax.device_put(copy)

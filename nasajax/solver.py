@@ -1,6 +1,7 @@
 """`solve`: checks a call, runs it, and reports how it went."""
 
 import dataclasses
+import os
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nasajax import _inputs, _progress, _trees, driver, history, intervals
+from nasajax import _inputs, _progress, _sharding, _trees, checkpoints, driver, history, intervals
 from nasajax._trees import Scalar, Tree
 from nasajax.health import Status
 from nasajax.iteration import Iteration
@@ -21,6 +22,7 @@ from nasajax.solution import ADVICE, SettingError, Solution, SolveError
 from nasajax.stopping import Tolerance
 
 
+@_sharding.automatically
 def solve(
     levels: Any,
     params: Tree,
@@ -38,6 +40,7 @@ def solve(
     every: int | None = None,
     at: Sequence[int] | None = None,
     state: State | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Solution:
     """Minimises the nested expectation that `levels` describe.
@@ -61,13 +64,15 @@ def solve(
       at: the steps after which to record, in place of `every`.
       state: an earlier solution's, to take `steps` more steps. With the same other arguments,
         the result is that of one unbroken run.
+      checkpoint: a folder to save progress in. After a kill, the same call goes on from there.
       progress: whether a plain call that lasts over two seconds shows a bar.
 
     Raises:
       SolveError: if the run diverges or turns non-finite. Under `jit`, `vmap` or `sweep` nothing
         can be raised, so `status` says so, and `params` is NaN.
     """
-    params, key = _inputs.parameters(params), _inputs.random_key(key)
+    given, key = _inputs.parameters(params), _inputs.random_key(key)
+    params = _sharding.automatic(given)
     traced = _trees.traced(steps)
     total = jnp.asarray(steps, jnp.int32) if traced else np.int32(_inputs.count(steps, "steps", 0))
     region = as_set(constraint, params)
@@ -102,13 +107,28 @@ def solve(
     loop.recorder = history.Recorder(record, marks, lambda: first_snapshot.eval_shape(loop, params))
 
     call = loop, params, key, total, state, goal, quantile
-    # Under `jit` even a constant is traced, once it has been through JAX.
-    if _trees.traced(call, jax.device_put(total)):
+    plain = not (_trees.traced(call) or _trees.tracing())
+    if checkpoint is not None and (not plain or iteration.chain.consumed):
+        raise ValueError(
+            "checkpoint needs a plain call, outside jit, vmap and sweep, which has its own. It "
+            "cannot save an iterator's place either: stream the table itself."
+        )
+    if not plain:
+        if _sharding.explicit_mesh(call) is not None:
+            raise ValueError(
+                "Under jit or sweep, solve needs a mesh with automatic axes. Call it plainly, or "
+                "pass axis_types=(jax.sharding.AxisType.Auto, ...) to jax.make_mesh."
+            )
         return _trimmed(driver.in_one_go(*call), length)
-    with _progress.bar(int(total), "step", progress) as report:
-        solution = _trimmed(driver.in_parts(report, *jax.device_put(call)), length)
+    settings = [value for value in (iteration.tau, iteration.beta) if not callable(value)]
+    named = {"start": (params, state), "key": key, "steps": total, "tau or beta": settings}
+    with (
+        checkpoints.folder(checkpoint, (loop, goal), 1, **named) as folder,
+        _progress.bar(int(total), "step", progress) as report,
+    ):
+        solution = _trimmed(driver.in_parts(report, folder, *jax.device_put(call)), length)
     _report(solution)
-    return solution
+    return dataclasses.replace(solution, params=_sharding.placed_like(solution.params, given))
 
 
 def _trimmed(solution: Solution, length: int) -> Solution:

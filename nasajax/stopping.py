@@ -31,6 +31,14 @@ class Certificate(NamedTuple):
     passes: jax.Array
 
 
+class Stage(NamedTuple):
+    """A run on its way to step `until`, and what is known so far. This is what is checkpointed."""
+
+    run: Run
+    until: jax.Array
+    found: Certificate | None
+
+
 class Tolerance(Node):
     def __init__(self, tol: Scalar, region: Set, hurry: bool) -> None:
         """With `hurry`, a run on tables goes to the finish after about half a pass over them."""
@@ -53,16 +61,15 @@ def _when(condition: Scalar, change: Callable[[Any], Any], value: Any) -> Any:
     ]
 
 
+def first_stage(loop: Loop, run: Run) -> Stage:
+    return Stage(run, jnp.int32(0), _blank(loop, run))
+
+
 def until_stationary(
-    drive: Callable[[Run, Scalar], Run],
-    loop: Loop,
-    run: Run,
-    key: jax.Array,
-    steps: Scalar,
-    goal: Tolerance,
+    drive: Callable[[Stage], Run], loop: Loop, first: Stage, key: jax.Array, goal: Tolerance
 ) -> tuple[Run, Certificate]:
-    """Calls `drive(run, until)` for ever longer stretches, until the tolerance is met."""
-    chain = loop.iteration.chain
+    """Has `drive` take ever longer stages, until the tolerance is met."""
+    chain, steps = loop.iteration.chain, first.run.steps + 0  # A copy: `drive` uses up the run.
 
     def going(carry: Any) -> Scalar:
         run, found, _, last = carry
@@ -70,13 +77,13 @@ def until_stationary(
 
     def stretch(carry: Any) -> Any:
         run, found, until, _ = carry
-        run, found = _take_stock(loop, drive(run, until), key, goal, found)
+        run, found = _take_stock(loop, drive(Stage(run, until, found)), key, goal, found)
         # A warm-up alone is no run to check, unless it is all that was asked for.
         due = run.healthy & ~found.exact & ((until > 0) | (steps == 0))
         found = _when(due, lambda found: _sample(loop, run, key, goal, found), found)
         return run, found, _next_stop(loop, goal, found, until, steps), until >= steps
 
-    carry = run, _blank(loop, run), jnp.int32(0), jnp.array(False)
+    carry = first.run, first.found, first.until, jnp.array(False)
     run, found, _, _ = _repeat(going, stretch, carry)
     if not chain.finite:
         return run, found

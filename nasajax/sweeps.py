@@ -1,37 +1,45 @@
-"""Runs a function over a grid of settings and seeds, on every core."""
+"""Runs a function over a grid of settings and seeds, on every core, device and host."""
 
-import functools
+import contextlib
 import math
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nasajax import _inputs, _progress, _trees
-from nasajax._staging import Staged, stage
+from nasajax import _inputs, _progress, _sharding, _slices, _trees, checkpoints
+from nasajax._staging import stage
 from nasajax._trees import Tree
 
 _MAX_RUNS = 10**8
-_MAX_RESULT_BYTES = 2**36
-_CPU_TILE_RUNS = 128
-_TILE_ELEMENTS = 2**26
 
 
-def sweep(fn: Callable[..., Tree], key: jax.Array, seeds: int, **axes: Any) -> Tree:
+@_sharding.meshless
+def sweep(
+    fn: Callable[..., Tree],
+    key: jax.Array,
+    seeds: int,
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    **axes: Any,
+) -> Tree:
     """Calls `fn(key, **point)` at every point of a grid, for each of `seeds` keys.
 
     `fn` is traced once and vectorised, so an axis must be something that JAX can trace: a step
     size, a risk aversion, a radius, a start, a data set. Every point sees the same keys,
     `jax.random.split(key, seeds)`. A failed run is flagged in its own result, and harms no other.
 
+    The runs are spread over all the devices. Under `jax.distributed` every host must make the same
+    call, and every host gets the whole result.
+
     Args:
       fn: returns any pytree of arrays, such as a `Solution`.
       key: a JAX random key.
       seeds: the runs at each point.
+      checkpoint: a folder for the finished runs. After a kill, the same call does only the rest.
       **axes: each a list or array of values for the argument of that name.
 
     Returns:
@@ -46,30 +54,32 @@ def sweep(fn: Callable[..., Tree], key: jax.Array, seeds: int, **axes: Any) -> T
 
     grid = list(values.values())
     point = jax.tree.map(lambda axis: jax.ShapeDtypeStruct(axis.shape[1:], axis.dtype), grid)
-    run = stage(lambda key, point: fn(key, **dict(zip(values, point, strict=True))), key, point)
-    needed = points * seeds * sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(run.result))
-    if needed > _MAX_RESULT_BYTES:
-        raise ValueError(f"The sweep's results would take {needed / 2**30:,.0f} GiB. Return less.")
+    plain = not (_trees.tracing() or _trees.traced(key, grid))
+    with _sharding.each_on_one_device() if plain else contextlib.nullcontext():
+        run = stage(lambda key, point: fn(key, **dict(zip(values, point, strict=True))), key, point)
+    runs, like = points * seeds, _trees.without_keys(run.result)
+    needed = runs * _trees.nbytes(like)
+    if needed > (room := _slices.host_memory() * 3 // 4):
+        raise ValueError(
+            f"The sweep's results would take {needed / 2**30:,.1f} GiB, and there is room for "
+            f"{room / 2**30:,.1f}. Return less from each run."
+        )
 
-    run, grid, keys = jax.device_put((run, grid, _split(key, seeds)))
-    runs = points * seeds
-    if _trees.traced(run, grid, keys):
-        return _assemble([_tile(run, grid, keys, 0, runs)], (*shape, seeds))
-    # XLA runs a small CPU loop on one core, so host threads each take tiles of the grid.
-    on_cpu = jax.default_backend() == "cpu"
-    workers = _cores() if on_cpu else 1
-    widest = min(_CPU_TILE_RUNS if on_cpu else runs, max(_TILE_ELEMENTS // run.largest, 1))
-    width = math.ceil(runs / (workers * math.ceil(runs / workers / widest)))
-    firsts = np.arange(0, runs, width, dtype=np.int32)
-    compiled = _tile.lower(run, grid, keys, firsts[0], width).compile()
-    tiles = []
-    with ThreadPoolExecutor(workers) as pool, _progress.bar(runs, "run") as report:
-        for tile in pool.map(
-            lambda at: jax.block_until_ready(compiled(run, grid, keys, at)), firsts
+    args = run, grid, _split(key, seeds)
+    if _trees.traced(args):
+        if checkpoint is not None:
+            raise ValueError("checkpoint needs a plain call, outside jit, vmap and other sweeps.")
+        results = _tile(args, 0, runs)
+    else:
+        with (
+            checkpoints.folder(checkpoint, run, None, grid=grid, seeds=args[2]) as folder,
+            _progress.bar(runs, "run", jax.process_index() == 0) as report,
         ):
-            tiles.append(tile)
-            report(len(tiles) * width)
-    return _assemble(tiles, (*shape, seeds))
+            results = _slices.run(_tile, args, runs, like, folder, report)
+    results = jax.tree.map(lambda a: a.reshape(*shape, seeds, *a.shape[1:]), results)
+    # Results too large for an accelerator stay on the host.
+    results = jax.device_put(results) if needed < _slices.device_memory() / 2 else results
+    return _trees.with_keys(results, run.result)
 
 
 def axis_values(axis: Any, name: str) -> Tree:
@@ -94,13 +104,9 @@ def axis_values(axis: Any, name: str) -> Tree:
 _split = jax.jit(jax.random.split, static_argnums=1)
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@functools.partial(jax.jit, static_argnums=4)
-def _tile(run: Staged, grid: Tree, keys: jax.Array, first: Any, width: int) -> Tree:
+def _tile(args: Tree, first: Any, width: int) -> Tree:
     """`width` runs in the grid's flat order. A tile that overhangs the end repeats the last."""
+    run, grid, keys = args
     shape = (*(len(jax.tree.leaves(axis)[0]) for axis in grid), len(keys))
 
     def one(index: jax.Array) -> Tree:
@@ -108,18 +114,8 @@ def _tile(run: Staged, grid: Tree, keys: jax.Array, first: Any, width: int) -> T
         point = [
             jax.tree.map(lambda a, i=i: a[i], axis) for axis, i in zip(grid, places, strict=True)
         ]
-        return run(keys[seed], point)
+        return _trees.without_keys(run(keys[seed], point))
 
     if width == 1:
         return jax.tree.map(lambda leaf: leaf[None], one(first))
     return jax.vmap(one)(first + jnp.arange(width))
-
-
-def _assemble(tiles: list[Tree], shape: tuple[int, ...]) -> Tree:
-    def join(*parts: Any) -> jax.Array:
-        # NumPy compiles nothing, but cannot hold keys or traced values.
-        keys = jax.dtypes.issubdtype(parts[0].dtype, jax.dtypes.prng_key)
-        whole = (jnp if keys or _trees.traced(parts) else np).concatenate(parts)
-        return jax.device_put(whole[: math.prod(shape)].reshape(*shape, *whole.shape[1:]))
-
-    return jax.tree.map(join, *tiles)

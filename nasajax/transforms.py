@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nasajax import _inputs, _kernel, _trees
+from nasajax import _inputs, _kernel, _sharding, _trees
 from nasajax._trees import Tree
 from nasajax.binding import as_levels
 from nasajax.estimators import Estimate
@@ -81,6 +81,21 @@ def _transformation(
         optimizer = None if whole else EXTERNAL
         return Iteration(levels, params, method, region, hold=1, optimizer=optimizer, **options)
 
+    def start(params: Tree, samples: Any) -> Iterate:
+        return _start(bound(params, samples), params)
+
+    def step(params: Tree, samples: Any, updates: Tree, state: Iterate, key: Any) -> Any:
+        iteration = bound(params, samples)
+        if key is None and iteration.chain.samples:
+            waiting = [i for i, link in enumerate(iteration.chain.links) if link.sampler.size]
+            raise ValueError(
+                f"update needs key=, or an entry in samples= for each of levels {waiting}."
+            )
+        if state.chains is None:
+            state = _start(iteration, params)
+        key = jax.random.key(0) if key is None else key
+        return _compiled_update(whole, iteration, updates, state, params, key)
+
     def init(params: Tree) -> Iterate:
         # Its fields are prefixes of a real state's, which is what `optax.tree.map_params` needs.
         zero: Any = jnp.int32(0)
@@ -90,13 +105,12 @@ def _transformation(
             return unshaped
         params = _inputs.parameters(params)
         try:
-            iteration = bound(params, _given(example, levels))
+            return _sharding.across_types(start, params, _given(example, levels))
         except ValueError:
             if example is not None or not any(one.keyed for one in levels):
                 raise
             # A level with no sampler may be waiting for `samples=`. If not, `update` raises again.
             return unshaped._replace(chains=None)
-        return _start(iteration, params)
 
     def update(
         updates: Tree,
@@ -113,16 +127,8 @@ def _transformation(
             )
         given = _given(samples, levels)
         _refuse_shared(samples)
-        iteration = bound(params, given)
-        if key is None and iteration.chain.samples:
-            waiting = [i for i, link in enumerate(iteration.chain.links) if link.sampler.size]
-            raise ValueError(
-                f"update needs key=, or an entry in samples= for each of levels {waiting}."
-            )
-        if state.chains is None:
-            state = _start(iteration, params)
-        key = jax.random.key(0) if key is None else _inputs.random_key(key)
-        updates, state = _compiled_update(whole, iteration, updates, state, params, key)
+        key = None if key is None else _inputs.random_key(key)
+        updates, state = _sharding.across_types(step, params, given, updates, state, key)
         if not _trees.traced(state.strayed) and state.strayed:
             raise ValueError(f"An index is out of range. {ADVICE[Status.BAD_INDEX]}")
         return updates, state

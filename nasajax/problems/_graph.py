@@ -9,9 +9,10 @@ import numpy as np
 
 from nasajax import _inputs, _labels, _trees
 from nasajax._trees import Tree
+from nasajax.data import minibatch
 from nasajax.levels import Level, level, per_item
 from nasajax.problems._models import Members, Model, length, per_row, table, take, with_model
-from nasajax.samplers import as_rows, minibatch
+from nasajax.samplers import as_rows
 
 _MAX_ROWS = 2**24
 

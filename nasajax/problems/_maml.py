@@ -9,9 +9,9 @@ import numpy as np
 
 from nasajax import _inputs, _trees
 from nasajax._trees import Scalar, Tree
+from nasajax.data import minibatch
 from nasajax.levels import Level, level, needs, per_item
 from nasajax.problems._models import Model, length, per_row, table, take
-from nasajax.samplers import minibatch
 
 
 def maml(

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from nasajax import _labels, _trees
+from nasajax._random import uniform_index
 from nasajax._trees import Tree
 from nasajax.levels import Level, needs
-from nasajax.samplers import as_rows, own, uniform_index
+from nasajax.samplers import as_rows, own
 
 Model = Callable[..., Tree]
 

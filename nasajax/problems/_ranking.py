@@ -9,9 +9,10 @@ import numpy as np
 
 from nasajax import _inputs, _labels
 from nasajax._trees import Scalar, Tree
+from nasajax.data import minibatch
 from nasajax.levels import Level, level, per_item
 from nasajax.problems._models import Members, Model, join, length, per_row, table, take, with_model
-from nasajax.samplers import Minibatch, as_rows, minibatch
+from nasajax.samplers import Minibatch, as_rows
 from nasajax.spaces import log_mean_exp
 
 

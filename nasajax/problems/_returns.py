@@ -8,6 +8,7 @@ import numpy as np
 
 from nasajax import _inputs, _trees
 from nasajax._trees import Scalar
+from nasajax.data import OnDisk, too_large
 from nasajax.samplers import Minibatch, Sampler, Simulator
 
 _PILOT_ROWS = 2048
@@ -19,6 +20,8 @@ def scenarios(returns: Any, batch_size: int) -> tuple[Sampler, Scalar]:
     sampler: Any
     if callable(returns):
         sampler, pilot = Simulator(returns, batch_size), simulate(returns, _PILOT_ROWS)
+    elif too_large(returns):
+        table, pilot = returns, _inputs.array(returns[:_PILOT_ROWS], "returns", floating=True)
     else:
         table = _inputs.array(returns, "returns", floating=True)
         pilot = table[:_PILOT_ROWS] if table.ndim else table
@@ -28,7 +31,7 @@ def scenarios(returns: Any, batch_size: int) -> tuple[Sampler, Scalar]:
             f"{pilot.shape}. It needs a row for each period and a column for each asset."
         )
     if not callable(returns):
-        sampler = Minibatch(table, batch_size)
+        sampler = (OnDisk if too_large(table) else Minibatch)(table, batch_size)
     xp = jnp if _trees.traced(pilot) else np
     pilot = xp.asarray(pilot)
     if xp is np:

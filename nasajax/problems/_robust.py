@@ -7,9 +7,9 @@ import numpy as np
 
 from nasajax import _inputs, _labels
 from nasajax._trees import Scalar, Tree
+from nasajax.data import minibatch
 from nasajax.levels import Level, level, per_item
 from nasajax.problems._models import Members, Model, length, per_row, table, take, with_model
-from nasajax.samplers import minibatch
 from nasajax.spaces import log_mean_exp
 
 _ROWS_PER_GROUP = 4

@@ -8,8 +8,8 @@ import numpy as np
 
 from nasajax import _inputs
 from nasajax._trees import Scalar
+from nasajax.data import minibatch
 from nasajax.levels import Level, level
-from nasajax.samplers import minibatch
 
 _DRAWS = 2048
 

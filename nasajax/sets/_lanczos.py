@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nasajax._trees import Scalar
 from nasajax.sets._base import unit
@@ -20,7 +21,7 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def generic(size: int, dtype: Any) -> jax.Array:
     """A fixed unit vector with no structure, and so orthogonal to no eigenvector that matters."""
-    return unit(jax.random.normal(jax.random.key(0, impl="philox4x32"), (size,), dtype))
+    return unit(jnp.asarray(np.random.default_rng(0).normal(size=size), dtype))
 
 
 def top_vector(
