@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PY = $(VENV)/bin/python
 
-.PHONY: run test lint bench rates accuracy
+.PHONY: run test lint bench rates accuracy compare training endurance libauc
 
 run: $(VENV)/.experiments
 	$(PY) -m experiments.demo
@@ -15,8 +15,20 @@ lint: $(VENV)/.dev
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
 
-bench rates accuracy: $(VENV)/.experiments
+rates accuracy compare training endurance: $(VENV)/.experiments
 	$(PY) -m experiments.$@ $(ARGS)
+
+bench: $(VENV)/.experiments
+	$(PY) -m experiments.bench $(ARGS)
+	$(PY) -m experiments.scaling
+	$(PY) -m experiments.training_cost
+	$(PY) -m experiments.surface
+
+# LibAUC's losses need none of the many packages that it asks for, but PyTorch.
+libauc: $(VENV)/.experiments
+	$(PY) -m pip install --quiet torch
+	$(PY) -m pip install --quiet --no-deps libauc==2.0.1
+	$(PY) -m experiments.versus_libauc $(ARGS)
 
 $(PY):
 	$(PYTHON) -m venv $(VENV)

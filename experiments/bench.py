@@ -5,6 +5,7 @@ The problem is mean-deviation on the simplex, from generic `level(fn)` levels, o
 
 import argparse
 import functools
+import importlib.util
 import os
 import pathlib
 import runpy
@@ -18,6 +19,7 @@ import optax
 import pandas as pd
 
 import nasajax as nj
+from experiments import plain
 from experiments.common import best_of, seconds, show
 
 KEY, BETAS, SEEDS = jax.random.key(0), np.linspace(2, 8, 8), 32
@@ -82,18 +84,27 @@ def calls(table):
         20_000,
         lambda: sweep(functools.partial(run, steps=20_000), seeds=1, beta=BETAS),
     )
+    if jax.default_backend() != "cpu":
+        wide = functools.partial(sweep, functools.partial(run, steps=1000), seeds=8192, beta=BETAS)
+        yield "sweep, 65,536 runs", 65_536, 1000, wide
 
 
 def compare(assets, folder):
     rng = np.random.default_rng(0)
     table = 0.6 * (np.arange(assets) % 5) * (rng.random((8000, 1)) - 0.5)
     table = jnp.asarray(table + 3.4 * (rng.random((8000, assets)) - 0.5))
+    c = folder and fused_c(folder, assets)
     if folder:
-        plain, c = runpy.run_path(folder / "plain_jax.py")["linasa"], fused_c(folder, assets)
+        theirs = runpy.run_path(folder / "plain_jax.py")["linasa"]
+    else:
+
+        def theirs(table, key, beta, steps):
+            start, project = jnp.full(assets, 1 / assets), optax.projections.projection_simplex
+            return plain.nested(make_levels(table), start, key, steps, project=project, beta=beta)
 
     @functools.cache
     def baseline(runs, steps):
-        one = functools.partial(plain, steps=steps)
+        one = functools.partial(theirs, steps=steps)
         if runs == 1:
             return best_of(functools.partial(jax.jit(one), table, KEY, 3.0), 4)
         many = jax.jit(jax.vmap(one, (None, 0, 0)))
@@ -109,11 +120,25 @@ def compare(assets, folder):
             "compile s": first - warm,
             "ns/step": warm * 1e9 / runs / steps,
         }
+        row["plain JAX ns"] = baseline(runs, steps) * 1e9 / runs / steps
+        row["× plain JAX"] = row["plain JAX ns"] / row["ns/step"]
         if folder:
-            row["plain JAX ns"] = baseline(runs, steps) * 1e9 / runs / steps
-            row["× plain JAX"] = row["plain JAX ns"] / row["ns/step"]
             row["time / C, per core"] = row["ns/step"] * min(runs, os.cpu_count()) / c
         yield row
+
+
+def eager_loops(assets):
+    """The same iteration with hand-derived gradients, in each array library that is installed."""
+    table = np.random.default_rng(0).normal(size=(8000, assets)).astype(np.float32)
+    for xp in map(importlib.import_module, filter(importlib.util.find_spec, ("numpy", "torch"))):
+        for runs in (1, 256):
+            time = best_of(functools.partial(plain.eager_linasa, xp, xp.asarray(table), runs, 200))
+            yield {
+                "assets": assets,
+                "loop": xp.__name__,
+                "runs": runs,
+                "ns/step": time * 1e9 / runs / 200,
+            }
 
 
 def compile_times():
@@ -150,7 +175,7 @@ def main():
     )
     folder = parser.parse_args().baselines
     if not folder.is_dir():
-        print(f"There are no baselines in {folder}, so no ratios are shown.")
+        print(f"There are no baselines in {folder}, so plain JAX is ours, and there is no C.")
         folder = None
     print(f"JAX {jax.__version__} on {jax.default_backend()}, {os.cpu_count()} cores")
     rows = [row for assets in (20, 200) for row in compare(assets, folder)]
@@ -159,6 +184,10 @@ def main():
         pd.DataFrame(rows),
         index=False,
         float_format="{:,.1f}".format,
+    )
+    loops = [row for assets in (20, 200) for row in eager_loops(assets)]
+    show(
+        "Loops in other libraries", pd.DataFrame(loops), index=False, float_format="{:,.0f}".format
     )
     show("Seconds for a first call, by depth", pd.DataFrame(compile_times()), index=False)
 

@@ -19,7 +19,7 @@ from experiments import entropic, references, varied
 from experiments.common import RESULTS, market, save, seconds, show, sp500
 from experiments.varied import Problem
 
-DRAWS, SEEDS, SHARES = 24_000, 16, np.geomspace(0.02, 1, 8)
+DRAWS, SEEDS, SHARES = 16_000, 16, np.geomspace(1 / 32, 1, 6)
 # The draws of each level in a step, restarts included, and the evaluations of each.
 METHODS = {
     "linasa": (nj.linasa, 1, 1),
@@ -57,16 +57,16 @@ def entropic_risk():
 def nuclear_ball():
     """|E[noisy X] - M|² over a ball whose optimum is M with its singular values shrunk by 1."""
     rng = np.random.default_rng(0)
-    left, right = (np.linalg.qr(rng.normal(size=(8, 8)))[0] for _ in range(2))
-    values = np.array([3, 2, 1.5, 0.7, 0.5, 0.3, 0.2, 0.1])
+    left, right = (np.linalg.qr(rng.normal(size=(5, 5)))[0] for _ in range(2))
+    values = np.array([3, 2, 1.5, 0.6, 0.2])
     target, least = left * values @ right, np.sum(np.minimum(values, 1) ** 2)
     levels = [
-        nj.level(lambda x, _, e: x * (1 + e[0]) + e[1] / 2, varied.normal(2, 8, 8)),
+        nj.level(lambda x, _, e: x * (1 + e[0]) + e[1] / 2, varied.normal(2, 5, 5)),
         nj.level(lambda x, y, _: jnp.sum((y - target) ** 2)),
     ]
     ball = nj.sets.NuclearBall(np.maximum(values - 1, 0).sum())
     return Problem(
-        levels, np.zeros((8, 8)), lambda x: np.sum((x - target.ravel()) ** 2) - least, 2.0, ball
+        levels, np.zeros((5, 5)), lambda x: np.sum((x - target.ravel()) ** 2) - least, 2.0, ball
     )
 
 
@@ -179,6 +179,7 @@ def main():
     for title, make in problems(args.data).items():
         if title in args.only or not args.only:
             problem = make()
+            print(title, flush=True)
             for name in METHODS:
                 for tuning, setting in (("default", None), ("tuned", tune(problem, name))):
                     labels = {"problem": title, "method": name, "tuning": tuning}

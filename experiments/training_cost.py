@@ -57,7 +57,7 @@ def solve_loop(levels, params):
 
 
 def per_step(runs, steps, rounds=4):
-    """Seconds for each, taken in turns. A difference of two lengths leaves out a call's own cost."""
+    """Seconds for each, timed in turns. Differencing two lengths leaves out a call's own cost."""
     lengths = steps // 4, steps
     times = [
         [[seconds(functools.partial(run, n)) for n in lengths] for run in runs]

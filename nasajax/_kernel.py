@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from nasajax import _lanes
 from nasajax._staging import equations
 from nasajax._trees import Tree
 
@@ -25,26 +26,18 @@ _CONTROL = frozenset(
     "jit closed_call custom_jvp_call custom_vjp_call scan while cond xla_metadata_value".split()
 )
 _LOOKUPS = frozenset("gather dynamic_slice slice squeeze".split())  # May read a large table.
-_PLAIN = frozenset(
+_PLAIN = _lanes.ELEMENTWISE | frozenset(
     """
-    abs add add_any and argmax argmin bitcast_convert_type broadcast_in_dim ceil clamp concatenate
-    convert_element_type copy cos div dot_general dynamic_update_slice eq erf erf_inv exp expm1
-    floor ge gt integer_pow iota is_finite le log log1p logistic lt max min mul mulhi ne neg not
-    one_minus_square or pad polynomial pow random_bits random_fold_in random_split random_unwrap
-    random_wrap reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape rev rsqrt select_n
-    shift_left shift_right_logical sign sin split sqrt square stack stop_gradient sub tanh tile
-    unstack xor
+    argmax argmin bitcast_convert_type broadcast_in_dim concatenate dot_general dynamic_update_slice
+    iota pad polynomial random_bits random_fold_in random_split random_unwrap random_wrap reduce_and
+    reduce_max reduce_min reduce_or reduce_sum reshape rev split stack tile unstack
     """.split()
 )
+# Runs go in the lanes of vector registers if they are this many, with vectors this short.
+_LEAST_LANES, _LONGEST_IN_LANES = 8, 24
 
-
-def once(tree: Tree) -> Tree:
-    """Has a value computed once, by dividing it by 1 in a way that XLA cannot see through.
-
-    XLA copies cheap arithmetic into each of its users, whatever `optimization_barrier` says. Along
-    a chain of levels that makes compiling and running quadratic in depth. It copies no division.
-    """
-    return jax.tree.map(lambda v: jax.lax.div(v, jnp.where((v > 2) & (v < 1), v, 1)), tree)
+# Maps whether to fuse, and then a loop's arguments, to its results.
+Loop = Callable[..., Tree]
 
 
 def _fits(equation: Any) -> bool:
@@ -87,12 +80,45 @@ def scan(
     """
     traced_once = jax.jit(step)
 
+    def batch(width: int, batched: Tree, fixed: Tree, carry: Tree, rows: Tree) -> Tree:
+        def one(tree: Tree, mapped: Tree, axes: int) -> Tree:
+            return jax.tree.map(
+                lambda a, own: jax.ShapeDtypeStruct(a.shape[own + axes :], a.dtype), tree, mapped
+            )
+
+        shapes = map(one, (fixed, carry, rows), batched, (0, 0, 1))
+        jaxpr = traced_once.trace(*shapes).jaxpr.jaxpr
+        longest = max(math.prod(var.aval.shape) for var in jaxpr.outvars)
+        if (
+            width < _LEAST_LANES
+            or longest > _LONGEST_IN_LANES
+            or not all(map(_fits, equations(jaxpr)))
+        ):
+            return _vmapped(_scanned(traced_once), width, batched, fixed, carry, rows)
+
+        def last(a: jax.Array, own: bool) -> jax.Array:
+            return jnp.moveaxis(a, 0, -1) if own else a
+
+        fixed, carry, rows = jax.tree.map(last, [fixed, carry, rows], list(batched))
+        carry = jax.tree.map(
+            lambda a, own: a if own else jnp.broadcast_to(a[..., None], (*a.shape, width)),
+            carry,
+            batched[1],
+        )
+        mapped = batched[0], jax.tree.map(lambda _: True, carry), batched[2]
+        results = scan(_lanes.across(traced_once, mapped, width), fixed, carry, rows, True)
+        return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), results)
+
+    return _fused_if_it_fits(_scanned(traced_once), unsharded, batch)(fixed, carry, rows)
+
+
+def _scanned(step: Callable[..., Tree]) -> Loop:
     def loop(fused: bool, fixed: Tree, carry: Tree, rows: Tree) -> Tree:
         # From JAX 0.12 a loop is fused only if its body is, or has few operations.
-        body = _kernel(traced_once) if fused else traced_once
+        body = _kernel(step) if fused else step
         return jax.lax.scan(functools.partial(body, fixed), carry, rows)
 
-    return _fused_if_it_fits(loop, unsharded)(fixed, carry, rows)
+    return loop
 
 
 def call(fn: Callable[..., Tree], *args: Tree) -> Tree:
@@ -100,7 +126,15 @@ def call(fn: Callable[..., Tree], *args: Tree) -> Tree:
     return _fused_if_it_fits(lambda _, *args: fn(*args), jax.device_count() == 1)(*args)
 
 
-def _fused_if_it_fits(loop: Callable[..., Tree], unsharded: bool) -> Callable[..., Tree]:
+def _vmapped(loop: Loop, width: int, batched: Tree, *args: Tree) -> Tree:
+    # vmap changes both the sizes and the operations, so decide again.
+    axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
+    return _fused_if_it_fits(
+        lambda fused, *args: jax.vmap(functools.partial(loop, fused), axes)(*args), True
+    )(*args)
+
+
+def _fused_if_it_fits(loop: Loop, unsharded: bool, batch: Any = None) -> Callable[..., Tree]:
     if jax.default_backend() != "cpu" or not unsharded:
         return functools.partial(loop, False)
 
@@ -115,12 +149,8 @@ def _fused_if_it_fits(loop: Callable[..., Tree], unsharded: bool) -> Callable[..
         return keep(_kernel(lambda *args: keep((fused(*args), args)))(*keep(args)))[0]
 
     @decide.def_vmap
-    def batch(_: int, batched: Tree, *args: Tree) -> tuple[Tree, Tree]:
-        # vmap changes both the sizes and the operations, so decide again.
-        axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
-        results = _fused_if_it_fits(
-            lambda fused, *args: jax.vmap(functools.partial(loop, fused), axes)(*args), True
-        )(*args)
+    def _(*args: Tree) -> tuple[Tree, Tree]:
+        results = (batch or functools.partial(_vmapped, loop))(*args)
         return results, jax.tree.map(lambda _: True, results)
 
     return decide

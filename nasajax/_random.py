@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nasajax._kernel import once
-from nasajax._trees import Scalar
+from nasajax._trees import Scalar, once
 
-_MULTIPLIERS = np.uint32([0xD2511F53, 0xCD9E8D57])
-_KEY_STEPS = np.uint32([0x9E3779B9, 0xBB67AE85])
+_MULTIPLIERS = np.array([0xD2511F53, 0xCD9E8D57], np.uint32)
+_KEY_STEPS = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
 
 
 def _shardable() -> bool:

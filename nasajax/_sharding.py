@@ -61,7 +61,9 @@ def _each(place: Any, tree: Tree, shardings: Any) -> Tree:
         return tree
     leaves, structure = jax.tree.flatten(tree)
     pairs = zip(leaves, shardings, strict=True)
-    return structure.unflatten([leaf if to is None else place(leaf, to) for leaf, to in pairs])
+    return jax.tree.unflatten(
+        structure, [leaf if to is None else place(leaf, to) for leaf, to in pairs]
+    )
 
 
 def automatic(tree: Tree) -> Tree:
@@ -129,9 +131,9 @@ def like_params(state: Tree, params: Tree, shardings: Layout) -> Tree:
 
 def _on_matches(matched: Any, other: Any, tree: Tree, params: Tree) -> Tree:
     def matches(part: Tree) -> bool:
-        return jax.tree.structure(part) == structure and _shapes(part) == _shapes(params)
+        return structure == jax.tree.structure(part) and _shapes(part) == _shapes(params)
 
-    structure = jax.tree.structure(params)
+    structure: Any = jax.tree.structure(params)
     return jax.tree.map(
         lambda part: (matched if matches(part) else other)(part), tree, is_leaf=matches
     )

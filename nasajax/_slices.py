@@ -19,13 +19,21 @@ from nasajax import _trees
 from nasajax._trees import Tree
 from nasajax.checkpoints import Folder
 
-_CPU_TILE_RUNS = 128
+_CPU_TILE_RUNS = 64
 _SECONDS_PER_ROUND = 1.0
+# These hand work to XLA's threads and wait for it. With a run on every thread, that is for ever.
+_WAITING = frozenset(
+    """
+    cholesky eig eigh geqp3 geqrf hessenberg householder_product io_callback lu ormqr pure_callback
+    qr schur svd triangular_solve tridiagonal tridiagonal_solve
+    """.split()
+)
 
 # Maps the arguments, the number of a first run, and a width to the results of that many runs.
 Tile = Callable[[Tree, Any, int], Tree]
 
 
+@functools.cache
 def host_memory() -> int:
     return psutil.virtual_memory().total
 
@@ -36,19 +44,19 @@ def device_memory() -> int:
     return (devices[0].memory_stats() or {}).get("bytes_limit", host_memory() // len(devices))
 
 
-def _threads() -> int:
+def threads_for(operations: frozenset[str]) -> int:
     """XLA runs a small CPU loop on one core, so host threads keep the others busy."""
     if jax.default_backend() != "cpu":
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max((cores or 1) // jax.local_device_count(), 1)
+    return max((cores or 1) // jax.local_device_count() // (2 if operations & _WAITING else 1), 1)
 
 
 def _agreed(*numbers: int) -> list[int]:
     """The least of each over the hosts, which must all take the same decisions."""
     if jax.process_count() == 1:
         return list(numbers)
-    return multihost_utils.process_allgather(np.int32(numbers)).min(0).tolist()
+    return multihost_utils.process_allgather(np.array(numbers, np.int32)).min(0).tolist()
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 4))
@@ -64,6 +72,12 @@ def _slice(tile: Tile, mesh: Mesh, args: Tree, first: Any, width: int) -> Tree:
     return jax.shard_map(own, mesh=mesh, check_vma=False, **specs)(args, first)
 
 
+@functools.lru_cache(maxsize=32)
+def _memory(executable: Any) -> Any:
+    """`memory_analysis`, which takes longer than a short sweep does."""
+    return executable.get_compiled_memory_stats()
+
+
 def _compiled(tile: Tile, args: Tree, runs: int, threads: int) -> tuple[Callable[[Any], Tree], int]:
     """Returns a function that runs the slice from a given run on, and the runs in a slice."""
     mesh = Mesh(jax.local_devices(), ("runs",))
@@ -73,7 +87,7 @@ def _compiled(tile: Tile, args: Tree, runs: int, threads: int) -> tuple[Callable
     while True:
         (width,) = _agreed(math.ceil(runs / (workers * math.ceil(runs / workers / widest))))
         compiled = _slice.lower(tile, mesh, args, np.int32(0), width).compile()
-        sizes: Any = compiled.memory_analysis()
+        sizes = _memory(compiled.runtime_executable())
         needed = sizes.temp_size_in_bytes + sizes.output_size_in_bytes
         room = (device_memory() - sizes.argument_size_in_bytes) / 2
         fitting = int(width * room / threads / max(needed, 1))
@@ -93,6 +107,7 @@ def run(
     args: Tree,
     runs: int,
     like: Tree,
+    threads: int,
     folder: Folder | None,
     report: Callable[[int], Any],
 ) -> Tree:
@@ -113,7 +128,7 @@ def run(
         return results
 
     # The slices depend on the whole grid alone, so a resumed sweep rounds as an unbroken one does.
-    (threads,), hosts, saved = _agreed(_threads()), jax.process_count(), done
+    (threads,), hosts, saved = _agreed(threads), jax.process_count(), done
     compute, span = _compiled(tile, args, runs, threads)
     count = threads  # The slices that each host takes in a round.
     with ThreadPoolExecutor(threads) as pool:
@@ -127,8 +142,8 @@ def run(
             done = functools.reduce(keep, parts, done)
             report(done)
 
-            quick = time.monotonic() - began < _SECONDS_PER_ROUND / 2
-            quick, due = _agreed(quick, folder is not None and folder.due)
+            spent = time.monotonic() - began
+            quick, due = _agreed(spent < _SECONDS_PER_ROUND / 2, folder is not None and folder.due)
             count *= 2 if quick else 1
             if folder is not None and (due or done == runs):
                 folder.write(done, jax.tree.map(operator.itemgetter(slice(saved, done)), results))

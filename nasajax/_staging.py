@@ -84,9 +84,9 @@ class Staged(Node):
         return _work(self.program.jaxpr)
 
     @property
-    def acts(self) -> bool:
-        """Whether a call can change something outside it."""
-        return any(e.primitive.name == "io_callback" for e in equations(self.program.jaxpr))
+    def operations(self) -> frozenset[str]:
+        """The names of the primitives in it."""
+        return _operations(self.program)
 
     def reads(self, *path: int) -> bool:
         """Whether the result depends on the argument, or the part of one, at these positions."""
@@ -123,6 +123,11 @@ def equations(jaxpr: Any) -> Iterator[Any]:
         yield equation
         for inner in core.jaxprs_in_params(equation.params):
             yield from equations(inner)
+
+
+@functools.lru_cache(maxsize=64)
+def _operations(program: _Program) -> frozenset[str]:
+    return frozenset(equation.primitive.name for equation in equations(program.jaxpr))
 
 
 def _work(jaxpr: Any) -> int:

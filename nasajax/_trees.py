@@ -62,6 +62,27 @@ def toward(a: Tree, b: Tree, weight: Scalar) -> Tree:
     return add(a, scale(weight, sub(b, a)))
 
 
+def accrue(a: Tree, change: Tree, residue: Tree) -> tuple[Tree, Tree]:
+    """a + change, and what rounding lost, to be the next call's `residue` unless that is None.
+
+    Late in a run, changes fall below float32's resolution, and would otherwise be lost whole.
+    """
+    if residue is None:
+        return add(a, change), None
+    change = add(change, residue)
+    new = add(a, change)
+    return new, sub(change, sub(new, a))
+
+
+def once(a: Tree) -> Tree:
+    """Has a value computed once, by dividing it by 1 in a way that XLA cannot see through.
+
+    XLA copies cheap arithmetic into each of its users, whatever `optimization_barrier` says. Along
+    a chain of levels that makes compiling and running quadratic in depth. It copies no division.
+    """
+    return jax.tree.map(lambda v: jax.lax.div(v, jnp.where((v > 2) & (v < 1), v, 1)), a)
+
+
 def fold(op: Any, x: jax.Array) -> jax.Array:
     """Reduces by `jnp.add` or `jnp.maximum`.
 

@@ -38,8 +38,15 @@ def bind(
     batch: int = 1,
     samples: Sequence[Tree] | None = None,
     state: Tree = None,
+    precise: bool = False,
 ) -> Chain:
-    """Stages the levels. An entry of `samples` that is not None overrides that level's sampler."""
+    """Stages the levels. An entry of `samples` that is not None overrides that level's sampler.
+
+    Accelerators round matrix products to 10 bits or so. What certifies a gap must be `precise`.
+    """
+    if precise:
+        with jax.default_matmul_precision("highest"):
+            return bind(levels, params, batch, samples, state)
     levels, params = as_levels(levels), _trees.abstract(params)
     state = _inputs.arrays(state, "model_state")
     _check_needs(levels, batch, state)

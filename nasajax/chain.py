@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from nasajax import _trees
-from nasajax._kernel import once
 from nasajax._random import random_words
 from nasajax._staging import Staged
-from nasajax._trees import Node, Scalar, Tree
+from nasajax._trees import Node, Scalar, Tree, once
 from nasajax.items import Items, Visit
 from nasajax.levels import push
 from nasajax.samplers import Minibatch, Sampler, Unused
@@ -179,6 +178,13 @@ class Chain(Node):
     def admit(self, index: int, value: Tree) -> Tree:
         """Maps an estimate of level `index` into the domain of the level above."""
         return self.links[index + 1].admit(value) if index + 1 < len(self.links) else value
+
+    def allowed(self, index: int, w: Tree, change: Tree) -> Tree:
+        """As much of a change to that estimate as keeps it in the domain."""
+        if index + 1 == len(self.links) or self.links[index + 1].domain is None:
+            return change
+        new = _trees.add(w, change)
+        return _trees.add(change, _trees.sub(self.admit(index, new), new))
 
     def linearize(
         self, params: Tree, values: Tree, samples: Tree, state: Tree, clock: Clock

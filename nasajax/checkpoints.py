@@ -140,7 +140,7 @@ class Folder:
                 raise self.refusal("is damaged (its checksum fails)")
         parts = zip(np.split(data, np.cumsum(sizes)[:-1]), contents, strict=True)
         arrays = [part.view(dtype).reshape(shape).copy() for part, (_, shape, dtype) in parts]
-        return jax.tree.structure(like).unflatten(arrays)
+        return jax.tree.unflatten(jax.tree.structure(like), arrays)
 
     @property
     def due(self) -> bool:

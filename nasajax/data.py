@@ -23,7 +23,7 @@ class _Reader:
 
     def __init__(self, data: Tree) -> None:
         self.columns, self.layout = jax.tree.flatten(data)
-        shapes = [getattr(column, "shape", ()) for column in self.columns]
+        shapes: list[Any] = [getattr(column, "shape", ()) for column in self.columns]
         if not shapes or any(len(shape) == 0 or 0 in shape for shape in shapes):
             raise ValueError(
                 "stream needs arrays with at least one row, or an iterator of batches."
@@ -42,8 +42,8 @@ class _Reader:
     def read(self, index: Any) -> Tree:
         # In order and once each, which disks prefer and HDF5 demands.
         wanted, places = np.unique(np.asarray(index), return_inverse=True)
-        return self.layout.unflatten(
-            [np.asarray(column[wanted])[places] for column in self.columns]
+        return jax.tree.unflatten(
+            self.layout, [np.asarray(column[wanted])[places] for column in self.columns]
         )
 
     def __call__(self, index: Any) -> Tree:

@@ -54,7 +54,7 @@ def diagnose(
         if _trees.describe(z) != _trees.describe(params):
             raise ValueError(f"z is {_trees.describe(z)}, and must be shaped like params.")
     beta, draws = _inputs.positive(beta, "beta"), _inputs.count(draws, "draws")
-    chain = bind(levels, params, state=model_state)
+    chain = bind(levels, params, state=model_state, precise=True)
     if chain.itemised:
         raise ValueError("diagnose does not cover per-item levels. See nasajax.metrics.")
     return _diagnose(chain, as_set(constraint, params), params, key, z, beta, draws)

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from nasajax import _trees
-from nasajax._kernel import once
-from nasajax._trees import Node, Tree
+from nasajax._trees import Node, Tree, once
 from nasajax.chain import Chain, Clock, Linear, chain_rule
 
 _MAX_ROLES = 3
@@ -47,11 +46,11 @@ class Move(NamedTuple):
 
 
 def blank(chain: Chain, x: Tree) -> Estimate:
-    *values, objective = (
+    *values, _ = (
         _trees.zeros(link.result) if link.items is None else link.items.blank(link.result)
         for link in chain.links
     )
-    return Estimate(tuple(values), objective, _trees.zeros(x))
+    return Estimate(tuple(values), _trees.zeros(chain.shapes[-1]), _trees.zeros(x))
 
 
 class Estimator(Node):
@@ -61,6 +60,7 @@ class Estimator(Node):
     draws = 1  # The independent samples of each level that a step takes.
     twice = False  # Whether it evaluates one sample at two points.
     momentum = True  # Whether z averages the sampled gradients.
+    recursive = False  # Whether it must, even ahead of an optimizer.
 
     def check(self, chain: Chain) -> None:
         """Raises if a level cannot serve what is declared."""
@@ -75,7 +75,7 @@ class Estimator(Node):
                         f"{self.name} needs a second, independent draw, and levels[{i}] cannot "
                         f"give one: {reason}. linasa() needs one draw."
                     )
-            if self.twice and link.fn.acts:
+            if self.twice and "io_callback" in link.fn.operations:
                 raise ValueError(
                     f"{self.name} evaluates each sample at two points, and levels[{i}] calls "
                     "io_callback, so it may not repeat itself. linasa() evaluates once."
@@ -96,7 +96,7 @@ class Estimator(Node):
     def track(
         self, chain: Chain, old: Estimate, move: Move, *samples: Tree
     ) -> tuple[tuple[Tree, ...], Sampled]:
-        """Returns every level's w⁺, and the samples of F and its gradient."""
+        """Returns every level's w⁺ - w, or its `Visit`, and the samples of F and its gradient."""
         raise NotImplementedError
 
 
@@ -127,21 +127,22 @@ class MovingAverage(Estimator):
         values, clock = (*old.values, old.objective), move.clock
         x, dx = move.moved if self.ahead else move.x, _trees.sub(move.moved, move.x)
         linears = chain.linearize(x, values, samples[0], move.state, clock)
-        updated, dy, corrected = [], None, self.linearized
+        changes, dy, corrected = [], None, self.linearized
         for i, (link, w, linear) in enumerate(zip(chain.links, values, linears, strict=True)):
             if linear.visit is not None:
                 # Rows that are not sampled would miss the correction, and so would all above.
-                updated.append(linear.visit)
+                changes.append(linear.visit)
                 corrected = False
                 continue
             corrected &= self.outermost or i < len(old.values)
             rate = link.rate(clock)
             unseen = _trees.scale(1 - rate, dx) if self.ahead else dx
             shift = linear.push(unseen, dy) if corrected else None
-            new = link.space.blend(w, linear.value, rate, shift)
-            updated.append(once(chain.admit(i, new)))
-            dy = _trees.scale(~clock.fresh, _trees.sub(updated[-1], w))
-        return tuple(updated), Sampled.of(linears)
+            changes.append(
+                once(chain.allowed(i, w, link.space.change(w, linear.value, rate, shift)))
+            )
+            dy = _trees.scale(~clock.fresh, changes[-1])
+        return tuple(changes), Sampled.of(linears)
 
 
 class PlugIn(MovingAverage):

@@ -65,7 +65,7 @@ class Items(Node):
         rates = -jnp.expm1(times * jnp.log1p(-self.rates(visits, speed)))
 
         old = jax.vmap(_trees.select)(visits == 0, sample, old)
-        rows = jax.vmap(space.blend)(old, sample, rates)
+        rows = _trees.add(old, jax.vmap(space.change)(old, sample, rates))
         strayed = jnp.any((ids < 0) | (ids >= self.count))
         return Visit(ids, rows, jnp.minimum(visits + times, 2**30), strayed), rates
 

@@ -5,24 +5,32 @@ since they learn where x went only at the next update.
 """
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from nasajax import _sharding, _trees, estimators, items, tuning
-from nasajax._kernel import once
-from nasajax._trees import Node, Scalar, Tree
+from nasajax._trees import Node, Scalar, Tree, once
 from nasajax.binding import bind
 from nasajax.chain import Clock
 from nasajax.estimators import Estimate, Move, Sampled
 from nasajax.methods import Method
 from nasajax.sets._base import Set
 from nasajax.spaces import Plain
-from nasajax.steps import Optimizer, finder
+from nasajax.steps import Optimizer, Position, finder
 
 EXTERNAL = object()  # For `optimizer`, where the caller takes the steps.
 PATIENCE = 10  # Non-finite steps in a row that mean a broken run rather than a bad sample.
+
+
+class Residues(NamedTuple):
+    """What rounding has kept from each, for `accrue`. Those too large to double are None."""
+
+    x: Tree
+    w: tuple[Tree, ...]  # For every level.
+    z: Tree
 
 
 class Iterate(NamedTuple):
@@ -36,6 +44,7 @@ class Iterate(NamedTuple):
     chains: Tree  # The states of Markov samplers.
     inner: Tree  # The step's: warm starts, oracle counts, an optimizer's moments.
     scale: tuning.Scale | None
+    residues: Residues
     model_state: Tree = None
     memory: Tree = None  # The estimator's own.
     strayed: jax.Array | None = None  # Whether an item's index has been out of range.
@@ -73,12 +82,13 @@ class Iteration(Node):
         steps: Scalar | None = None,
         samples: Any = None,
         model_state: Tree = None,
+        precise: bool = False,
     ) -> None:
         if not isinstance(method, Method):
             raise TypeError(
                 f"method must be made by a call such as nasajax.linasa(), not {method!r}."
             )
-        self.chain = bind(levels, params, method.batch_for(steps), samples, model_state)
+        self.chain = bind(levels, params, method.batch_for(steps), samples, model_state, precise)
         self.layout = _sharding.layout(params)
         method.estimator.check(self.chain)
         self.tau, self.beta = method.settings(len(levels), steps, self.chain.markov)
@@ -94,10 +104,7 @@ class Iteration(Node):
                 self.step = Optimizer(finder(region), optimizer, params)
             if self.tau is None:
                 # An optimizer has its own momentum, and an average ahead of it only adds lag.
-                self.tau, self.averaged = (
-                    tuning.OPTIMIZER_TAU,
-                    self.averaged and method.estimator.twice,
-                )
+                self.tau, self.averaged = tuning.OPTIMIZER_TAU, method.estimator.recursive
             self.beta = 1.0
         # Correcting the estimate of F costs a product, and adds noise that averaging keeps.
         published = method.beta is not None or (method.theory and optimizer is None)
@@ -125,7 +132,20 @@ class Iteration(Node):
         scale = tuning.start(x, self.averaged) if self.beta is None else None
         zero = jnp.int32(0)
         estimate = estimators.blank(self.chain, x)
-        state = Iterate(zero, zero, zero, x, estimate, self.chain.start(), inner, scale)._replace(
+        own = None if _trees.large(x) else _trees.zeros(x)
+        values = (
+            _trees.zeros(link.result) if link.items is None else None for link in self.chain.links
+        )
+        state = Iterate(
+            zero,
+            zero,
+            zero,
+            x,
+            estimate,
+            self.chain.start(),
+            inner,
+            scale,
+            Residues(own, tuple(values), own),
             model_state=self.chain.links[0].state,
             memory=self.estimator.start(self.chain, x),
             strayed=jnp.array(False) if self.chain.itemised else None,
@@ -148,10 +168,9 @@ class Iteration(Node):
     def beta_at(self, state: Iterate, inputs: Inputs) -> Any:
         return inputs.beta if state.scale is None else state.scale.beta
 
-    def move(self, state: Iterate, inputs: Inputs) -> tuple[Tree, Tree]:
-        """Returns x⁺ and the step's new state."""
+    def move(self, state: Iterate, inputs: Inputs) -> Position:
         z, beta = state.estimate.gradient, self.beta_at(state, inputs)
-        return self.step.move(state.params, z, state.inner, inputs.tau, beta, inputs.age)
+        return self.step.move(position(state), z, inputs.tau, beta, inputs.age)
 
     def clock(self, state: Iterate, moved: Tree, inputs: Inputs) -> Clock:
         fresh = state.iteration == state.skipped
@@ -161,9 +180,9 @@ class Iteration(Node):
         way = _trees.square(_trees.sub(moved, state.params))
         return Clock(tau, slow, fresh, jnp.sqrt(way / jnp.where(way > 0, _trees.square(moved), 1)))
 
-    def observe(self, state: Iterate, moved: Tree, inputs: Inputs) -> tuple[Iterate, Sampled]:
-        """Samples the levels, and carries w and z over to `moved`."""
-        x, old, scale = state.params, state.estimate, state.scale
+    def observe(self, state: Iterate, to: Position, inputs: Inputs) -> tuple[Iterate, Sampled]:
+        """Samples the levels, and carries w and z over to where x has moved."""
+        x, moved, old, scale = state.params, to.x, state.estimate, state.scale
         chains, samples = state.chains, []
         for drawn in inputs.drawn:
             chains, taken = self.chain.take(drawn, chains, x)
@@ -176,22 +195,50 @@ class Iteration(Node):
         track = functools.partial(self.estimator.track, self.chain, old, move)
         if self.reuse:
             roles = estimators.in_every_role(self.chain, *samples)
-            values, sampled = _trees.mean(jax.vmap(track)(roles))
+            changes, sampled = _trees.mean(jax.vmap(track)(roles))
         else:
-            values, sampled = track(*samples)
+            changes, sampled = track(*samples)
 
         gradient = sampled.gradient
         gradient = gradient if scale is None else tuning.clip(scale, gradient, inputs.age)
         rate = clock.tau if self.averaged else jnp.where(inputs.age < 0, clock.tau, 1)
-        z = Plain().blend(old.gradient, gradient, rate, sampled.shift)
+        change = Plain().change(old.gradient, gradient, rate, sampled.shift)
+        z, lost = _trees.accrue(old.gradient, change, state.residues.z)
+        values, residues = zip(*self._changed(state, changes), strict=True)
         estimate = Estimate(values[:-1], values[-1], z if _trees.large(z) else once(z))
         if scale is not None:
             dx = _trees.sub(moved, x)
+            if to.residue is not None:  # The move that was meant, not the one that rounding left.
+                dx = _trees.add(dx, _trees.sub(to.residue, state.residues.x))
             scale = tuning.adapt(
                 scale, x, dx, gradient, estimate, inputs.tau, inputs.age, self.delay
             )
-        new = state._replace(params=moved, estimate=estimate, chains=chains, scale=scale)
-        return new._replace(model_state=sampled.state, memory=sampled.memory), sampled
+        new = state._replace(
+            params=moved,
+            estimate=estimate,
+            chains=chains,
+            inner=to.state,
+            scale=scale,
+            residues=Residues(to.residue, residues, lost),
+            model_state=sampled.state,
+            memory=sampled.memory,
+        )
+        return new, sampled
+
+    def _changed(self, state: Iterate, changes: Tree) -> Iterator[tuple[Tree, Tree]]:
+        values = *state.estimate.values, state.estimate.objective
+        for i, (w, change, residue) in enumerate(
+            zip(values, changes, state.residues.w, strict=True)
+        ):
+            if isinstance(change, items.Visit):
+                yield change, None
+            else:
+                w, residue = _trees.accrue(w, change, residue)
+                yield self.chain.admit(i, w), residue
+
+
+def position(state: Iterate) -> Position:
+    return Position(state.params, state.residues.x, state.inner)
 
 
 def _visits(state: Iterate) -> dict[int, items.Visit]:

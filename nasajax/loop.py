@@ -112,8 +112,8 @@ def begin(loop: Loop, params: Tree, steps: Scalar, state: State | None) -> Run:
 def _step(fixed: tuple[Loop, Scalar], carry: tuple[Iterate, Tree], row: Any) -> Any:
     """The scan body."""
     (loop, healthy), (old, kept), (inputs, prepared, wanted, due) = fixed, carry, row
-    moved, inner = loop.iteration.move(old, inputs)
-    new, sampled = loop.iteration.observe(old._replace(inner=inner), _kernel.once(moved), inputs)
+    moved = loop.iteration.move(old, inputs)
+    new, sampled = loop.iteration.observe(old, moved._replace(x=_trees.once(moved.x)), inputs)
 
     good, counted = finite(new), wanted & healthy
     kept = _trees.select(good & counted, loop.output.update(kept, old, new, prepared), kept)

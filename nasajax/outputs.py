@@ -59,7 +59,11 @@ class Average(Last):
         return _trees.zeros(self._parts(state))
 
     def prepare(self, inputs: Inputs) -> Scalar:
-        return 2 / (jnp.maximum(inputs.age, 0) + 2.0)
+        # Late in a run one step's weight would be lost in rounding, so it is saved up over a few
+        # steps, in which x has barely moved.
+        age = jnp.maximum(inputs.age, 0)
+        stride = jnp.clip(jnp.minimum(age >> 21, 0.1 / inputs.tau), 1, 1024).astype(age.dtype)
+        return jnp.where(age % stride == 0, 2 * stride / (age + 2.0), 0)
 
     def update(self, kept: Tree, old: Iterate, new: Iterate, prepared: Scalar) -> Tree:
         change = _trees.sub(self._parts(new), self._parts(old))

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from nasajax import _trees, expectation
-from nasajax._kernel import once
-from nasajax._trees import Scalar, Tree
+from nasajax._trees import Scalar, Tree, once
 from nasajax.chain import Chain, Linear, Link, chain_rule
 from nasajax.estimators import Estimate, Estimator, Move, Sampled
 from nasajax.steps import Calls
@@ -26,32 +25,33 @@ Input = tuple[Tree, Tree]
 class TwoDraws(Estimator):
     draws, momentum = 2, False
 
-    def value(
+    def change(
         self, chain: Chain, i: int, w: Tree, old: Input, new: Input, move: Move, sample: Tree
     ) -> Tree:
-        """w_i⁺."""
+        """w_i⁺ - w_i."""
         raise NotImplementedError
 
-    def carry(self, chain: Chain, old: Estimate, move: Move, samples: Tree) -> tuple[Tree, ...]:
-        """Every inner level's w⁺."""
-        values, before, after = [], None, None
+    def carry(self, chain: Chain, old: Estimate, move: Move, samples: Tree) -> tuple[Any, Any]:
+        """Every inner level's w⁺ - w, and its w⁺."""
+        changes, values, before, after = [], [], None, None
         for i, (w, sample) in enumerate(zip(old.values, samples[:-1], strict=True)):
-            new = self.value(chain, i, w, (move.x, before), (move.moved, after), move, sample)
-            after = once(chain.admit(i, new))
+            change = self.change(chain, i, w, (move.x, before), (move.moved, after), move, sample)
+            changes.append(once(chain.allowed(i, w, change)))
+            after = chain.admit(i, _trees.add(w, changes[-1]))
             before = _trees.select(move.clock.fresh, after, w)
             values.append(after)
-        return tuple(values)
+        return changes, tuple(values)
 
     def slope(self, chain: Chain, x: Tree, values: Tree, move: Move, samples: Tree) -> Sampled:
         return Sampled.of(chain.linearize(x, values, samples, move.state, move.clock))
 
     def track(self, chain: Chain, old: Estimate, move: Move, *samples: Tree) -> Any:
         first, second = samples
-        values = self.carry(chain, old, move, first)
+        changes, values = self.carry(chain, old, move, first)
         sampled = self.gradient(chain, old, values, move, second)
         last = chain.links[-1]
-        objective = last.space.blend(old.objective, sampled.objective, last.rate(move.clock))
-        return (*values, objective), sampled
+        objective = last.space.change(old.objective, sampled.objective, last.rate(move.clock))
+        return (*changes, objective), sampled
 
     def gradient(
         self, chain: Chain, old: Estimate, values: Tree, move: Move, samples: Tree
@@ -64,13 +64,13 @@ class Extrapolated(TwoDraws):
 
     name = "tscgd"
 
-    def value(
+    def change(
         self, chain: Chain, i: int, w: Tree, old: Input, new: Input, move: Move, sample: Tree
     ) -> Tree:
         link, depth = chain.links[i], len(chain.links)
         rate = link.rate(move.clock) ** ((depth - i + 2) / (depth + 3))
         x, y = _trees.toward(old, new, 1 / jnp.maximum(rate, 1e-12))
-        return link.space.blend(w, link(x, link.admit(y), sample), rate)
+        return link.space.change(w, link(x, link.admit(y), sample), rate)
 
 
 class Corrected(TwoDraws):
@@ -78,19 +78,19 @@ class Corrected(TwoDraws):
 
     name, twice = "scsc", True
 
-    def value(
+    def change(
         self, chain: Chain, i: int, w: Tree, old: Input, new: Input, move: Move, sample: Tree
     ) -> Tree:
         link = chain.links[i]
         rate, now = link.rate(move.clock), link(*new, sample)
         shift = _trees.scale(1 - rate, _trees.sub(now, link(*old, sample)))
-        return link.space.blend(w, now, rate, shift)
+        return link.space.change(w, now, rate, shift)
 
 
 class Storm(Corrected):
     """SCSC's values, and the same recursion on the gradient product."""
 
-    name, momentum = "storm", True
+    name, momentum, recursive = "storm", True, True
 
     def gradient(
         self, chain: Chain, old: Estimate, values: Tree, move: Move, samples: Tree
@@ -147,7 +147,7 @@ class Spider(TwoDraws):
     def track(self, chain: Chain, old: Estimate, move: Move, *samples: Tree) -> Any:
         first, second = samples
         due, draws = self.schedule(move.age)
-        values, linears, dense, before, after = [], [], [], None, None
+        changes, linears, dense, before, after = [], [], [], None, None
         stored = zip(chain.links, (*old.values, old.objective), move.memory.dense, strict=True)
         for i, (link, w, jacobian) in enumerate(stored):
             p, new = (move.x, before), (move.moved, after)
@@ -164,11 +164,13 @@ class Spider(TwoDraws):
                 )
                 linear = Linear(value, functools.partial(_pull, jacobian, new))
             before, after = w, once(chain.admit(i, linear.value))
-            values.append(after)
+            changes.append(_trees.sub(after, w))
             linears.append(linear)
             dense.append(jacobian)
         memory = Jacobians(tuple(dense), move.memory.draws.plus(2 * due * draws))
-        return tuple(values), Sampled(after, chain_rule(linears), move.state, memory=memory)
+        return tuple(changes), Sampled(
+            linears[-1].value, chain_rule(linears), move.state, memory=memory
+        )
 
 
 def _dense(linear: Linear) -> jax.Array:
@@ -191,7 +193,7 @@ def _carried(
     link: Link, w: Tree, jacobian: jax.Array, old: Input, new: Input, move: Move, *samples: Tree
 ) -> tuple[Tree, jax.Array]:
     now = link(*new, samples[0])
-    value = link.space.blend(w, now, 0.0, _trees.sub(now, link(*old, samples[0])))
+    value = _trees.add(w, link.space.change(w, now, 0.0, _trees.sub(now, link(*old, samples[0]))))
 
     def sampled(p: Input, at: Tree) -> jax.Array:
         linear = link.linearize(*p, samples[1], link.state)

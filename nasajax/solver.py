@@ -84,6 +84,7 @@ def solve(
         optimizer=optimizer,
         steps=total,
         model_state=model_state,
+        precise=tol is not None,
     )
     if iteration.chain.itemised and (tol is not None or confidence is not None):
         raise ValueError(

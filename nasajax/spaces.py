@@ -23,10 +23,10 @@ class Plain(Node):
 
     logarithmic = False
 
-    def blend(self, w: Tree, sample: Tree, rate: Scalar, shift: Tree = None) -> Tree:
-        """(1 - rate) w + rate G + shift, where `shift` is what a move does to this sample."""
-        new = _trees.toward(w, sample, rate)
-        return new if shift is None else _trees.add(new, shift)
+    def change(self, w: Tree, sample: Tree, rate: Scalar, shift: Tree = None) -> Tree:
+        """Takes w to (1 - rate) w + rate G + shift, where `shift` is what a move does to G."""
+        change = _trees.scale(rate, _trees.sub(sample, w))
+        return change if shift is None else _trees.add(change, shift)
 
     def weight(self, w: Tree, sample: Tree, rate: Scalar) -> Tree:
         """The factor that makes a sample's Jacobian one of w's, or None for 1."""
@@ -45,16 +45,16 @@ class Log(Plain):
 
     logarithmic = True
 
-    def blend(self, w: Tree, sample: Tree, rate: Scalar, shift: Tree = None) -> Tree:
+    def change(self, w: Tree, sample: Tree, rate: Scalar, shift: Tree = None) -> Tree:
         def one(w: jax.Array, g: jax.Array, shift: jax.Array | None = None) -> jax.Array:
-            b = jnp.asarray(jnp.minimum(rate, 1), w.dtype)
+            b, lead = jnp.asarray(jnp.minimum(rate, 1), w.dtype), g - w
             # An average of exponentials falls by only `rate` a step, however far the losses fell.
-            w -= b * jnp.maximum(w - g - _STALE, 0)
-            new = jnp.logaddexp(w + jnp.log1p(-b), g + jnp.log(b))
+            kept = jnp.log1p(-b) + b * jnp.minimum(lead + _STALE, 0)
+            change = jnp.logaddexp(kept, lead + jnp.log(b))
             if shift is None:
-                return new
+                return change
             limit = jnp.maximum(jnp.abs(shift), 1)
-            return new + jnp.clip(self.weight(new, g, b) * shift, -limit, limit)
+            return change + jnp.clip(self.weight(change, lead, b) * shift, -limit, limit)
 
         return jax.tree.map(one, w, sample, *([] if shift is None else [shift]))
 

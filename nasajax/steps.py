@@ -200,6 +200,14 @@ def finder(region: Set) -> Finder:
     return Finder(region) if region.projects else icg(region)
 
 
+class Position(NamedTuple):
+    """What a step changes."""
+
+    x: Tree
+    residue: Tree  # What rounding has kept from x, or None if that is not tracked.
+    state: Tree  # The step's own.
+
+
 class Proximal(Node):
     """u = project(x - z/beta), and x⁺ = x + tau (u - x). Step k < 0 is warm-up, and stays put."""
 
@@ -211,33 +219,43 @@ class Proximal(Node):
         return any(isinstance(part, Set) for part in parts)
 
     def start(self, x: Tree) -> tuple[Tree, Tree]:
-        return self.finder.start(x)
+        """A feasible start, and the step's state: the finder's, and whatever else it keeps."""
+        x, found = self.finder.start(x)
+        return x, (found, self.memory(x))
 
-    def move(
-        self, x: Tree, z: Tree, state: Tree, tau: Scalar, beta: Scalar, k: Scalar
-    ) -> tuple[Tree, Tree]:
-        def move() -> tuple[Tree, Tree]:
-            target = self.finder.shrink(_trees.sub(x, _trees.scale(1 / beta, z)), 1 / beta)
-            u, found = self.finder.find(target, x, state, k)
-            return _trees.toward(x, u, jnp.where(k < 0, 0, tau)), found
+    def memory(self, x: Tree) -> Tree:
+        return None
 
-        return jax.lax.cond(k < 0, lambda: (x, state), move) if self.costly else move()
+    def nearest(self, target: Tree, length: Scalar, at: Position, k: Scalar) -> tuple[Tree, Tree]:
+        """The proximal point, and the finder's new state."""
+
+        def find() -> tuple[Tree, Tree]:
+            return self.finder.find(self.finder.shrink(target, length), at.x, at.state[0], k)
+
+        return jax.lax.cond(k < 0, lambda: (at.x, at.state[0]), find) if self.costly else find()
+
+    def move(self, at: Position, z: Tree, tau: Scalar, beta: Scalar, k: Scalar) -> Position:
+        u, found = self.nearest(_trees.sub(at.x, _trees.scale(1 / beta, z)), 1 / beta, at, k)
+        tau = jnp.where(k < 0, 0, tau)
+        way = _trees.scale(tau, _trees.sub(u, at.x))
+        return Position(*_trees.accrue(at.x, way, _trees.scale(1 - tau, at.residue)), (found, None))
 
     def polish(self, x: Tree, z: Tree, state: Tree, beta: Scalar, k: Scalar) -> Tree:
         """One whole step, which ends exactly on an active constraint, or at a penalty's zeros."""
-        return self.move(x, z, state, 1.0, beta, k)[0]
+        return Proximal.move(self, Position(x, None, state), z, 1.0, beta, k).x
 
     def tidy(self, x: Tree, state: Tree) -> Tree:
-        return self.finder.tidy(x, state)[0]
+        return self.finder.tidy(x, state[0])[0]
 
 
 class Gradient(Proximal):
     """x⁺ = project(x - z tau/beta). A whole step along a z that is no average would be biased."""
 
-    def move(
-        self, x: Tree, z: Tree, state: Tree, tau: Scalar, beta: Scalar, k: Scalar
-    ) -> tuple[Tree, Tree]:
-        return super().move(x, z, state, 1.0, beta / tau, k)
+    def move(self, at: Position, z: Tree, tau: Scalar, beta: Scalar, k: Scalar) -> Position:
+        length = jnp.where(k < 0, 0, tau / beta)
+        target, residue = _trees.accrue(at.x, _trees.scale(-length, z), at.residue)
+        u, found = self.nearest(target, length, at, k)
+        return Position(_trees.select(k < 0, at.x, u), residue, (found, None))
 
 
 class Normalised(Gradient):
@@ -246,24 +264,16 @@ class Normalised(Gradient):
     def __init__(self, radius: Scalar | None) -> None:
         self.radius = radius
 
-    def start(self, x: Tree) -> tuple[Tree, Tree]:
-        x, found = self.finder.start(x)
-        return x, (found, jnp.zeros_like(_trees.square(x)))
+    def memory(self, x: Tree) -> Tree:
+        return jnp.zeros_like(_trees.square(x))
 
-    def move(
-        self, x: Tree, z: Tree, state: Tree, tau: Scalar, beta: Scalar, k: Scalar
-    ) -> tuple[Tree, Tree]:
-        u, found = super().move(x, z, state[0], tau, beta, k)
-        length = jnp.sqrt(_trees.square(_trees.sub(u, x)))
-        usual = _trees.toward(state[1], length, 1 / jnp.clip(k + 1, 1, 10))
+    def move(self, at: Position, z: Tree, tau: Scalar, beta: Scalar, k: Scalar) -> Position:
+        u, residue, (found, _) = super().move(at, z, tau, beta, k)
+        length = jnp.sqrt(_trees.square(_trees.sub(u, at.x)))
+        usual = _trees.toward(at.state[1], length, 1 / jnp.clip(k + 1, 1, 10))
         radius = usual if self.radius is None else self.radius
-        return _trees.toward(x, u, jnp.where(length > radius, radius / length, 1)), (found, usual)
-
-    def polish(self, x: Tree, z: Tree, state: Tree, beta: Scalar, k: Scalar) -> Tree:
-        return super().move(x, z, state[0], 1.0, beta, k)[0]
-
-    def tidy(self, x: Tree, state: Tree) -> Tree:
-        return super().tidy(x, state[0])
+        share = jnp.where(length > radius, radius / length, 1)
+        return Position(_trees.toward(at.x, u, share), residue, (found, usual))
 
 
 class Optimizer(Proximal):
@@ -276,16 +286,12 @@ class Optimizer(Proximal):
         self.finder, self.init = finder, stage(optimizer.init, x)
         self.update = stage(optimizer.update, x, self.init.result, x)
 
-    def start(self, x: Tree) -> tuple[Tree, Tree]:
-        x, found = self.finder.start(x)
-        return x, (found, self.init(x))
+    def memory(self, x: Tree) -> Tree:
+        return self.init(x)
 
-    def move(
-        self, x: Tree, z: Tree, state: Tree, tau: Scalar, beta: Scalar, k: Scalar
-    ) -> tuple[Tree, Tree]:
-        update, optimizer = self.update(z, state[1], x)
-        moved, found = self.finder.find(optax.apply_updates(x, update), x, state[0], k)
-        return _trees.select(k < 0, (x, state), (moved, (found, _trees.cast(optimizer, state[1]))))
-
-    def tidy(self, x: Tree, state: Tree) -> Tree:
-        return super().tidy(x, state[0])
+    def move(self, at: Position, z: Tree, tau: Scalar, beta: Scalar, k: Scalar) -> Position:
+        update, moments = self.update(z, at.state[1], at.x)
+        target, residue = _trees.accrue(at.x, _trees.cast(update, at.x), at.residue)
+        moved, found = self.finder.find(target, at.x, at.state[0], k)
+        new = Position(moved, residue, (found, _trees.cast(moments, at.state[1])))
+        return _trees.select(k < 0, at, new)

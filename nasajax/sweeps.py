@@ -75,7 +75,8 @@ def sweep(
             checkpoints.folder(checkpoint, run, None, grid=grid, seeds=args[2]) as folder,
             _progress.bar(runs, "run", jax.process_index() == 0) as report,
         ):
-            results = _slices.run(_tile, args, runs, like, folder, report)
+            threads = _slices.threads_for(run.operations)
+            results = _slices.run(_tile, args, runs, like, threads, folder, report)
     results = jax.tree.map(lambda a: a.reshape(*shape, seeds, *a.shape[1:]), results)
     # Results too large for an accelerator stay on the host.
     results = jax.device_put(results) if needed < _slices.device_memory() / 2 else results

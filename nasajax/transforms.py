@@ -13,7 +13,16 @@ from nasajax._trees import Tree
 from nasajax.binding import as_levels
 from nasajax.estimators import Estimate
 from nasajax.health import Status
-from nasajax.iteration import EXTERNAL, PATIENCE, Iterate, Iteration, commit, finite
+from nasajax.iteration import (
+    EXTERNAL,
+    PATIENCE,
+    Iterate,
+    Iteration,
+    Residues,
+    commit,
+    finite,
+    position,
+)
 from nasajax.methods import Method, Setting, linasa
 from nasajax.sets._base import as_set
 from nasajax.solution import ADVICE
@@ -100,7 +109,8 @@ def _transformation(
         # Its fields are prefixes of a real state's, which is what `optax.tree.map_params` needs.
         zero: Any = jnp.int32(0)
         unshaped = Iterate._make([zero] * len(Iterate._fields))
-        unshaped = unshaped._replace(params=params, estimate=Estimate(zero, zero, params))
+        estimate, residues = Estimate(zero, zero, params), Residues(zero, zero, zero)
+        unshaped = unshaped._replace(params=params, estimate=estimate, residues=residues)
         if not jax.tree.leaves(params):
             return unshaped
         params = _inputs.parameters(params)
@@ -179,20 +189,23 @@ def _update(
     if whole:
         x = jax.lax.cond(fresh, lambda: iteration.step.start(x)[0], lambda: x)
         old = old._replace(params=_trees.select(fresh, x, old.params))
-    new, _ = iteration.observe(old, x, iteration.inputs(key, old.iteration))
+    new, _ = iteration.observe(
+        old, position(old)._replace(x=x), iteration.inputs(key, old.iteration)
+    )
     state = commit(old, new, finite(new))
 
     z = state.estimate.gradient
     result = z if updates is None else _trees.add(z, _trees.cast(updates, z))
     if whole:
         here = state._replace(params=x, estimate=state.estimate._replace(gradient=result))
-        moved, inner = iteration.move(here, iteration.inputs(key, state.iteration))
-        result, state = _trees.sub(moved, _trees.widen(params)), state._replace(inner=inner)
+        moved, residue, inner = iteration.move(here, iteration.inputs(key, state.iteration))
+        state = state._replace(inner=inner, residues=state.residues._replace(x=residue))
+        result = _trees.sub(moved, _trees.widen(params))
     # Nothing can raise here, and skipping for ever would look like convergence.
     broken = (state.streak >= PATIENCE) | (state.strayed is not None and state.strayed)
     factor = jnp.where(broken, jnp.nan, 1)
     if _trees.large(x):
         # Unless the update waits for us to store the parameters, XLA copies them all first.
-        state = state._replace(params=_kernel.once(state.params))
+        state = state._replace(params=_trees.once(state.params))
         factor += 0 * _trees.total(jax.tree.map(lambda leaf: leaf.ravel()[:1], state.params))
     return _trees.cast(_trees.scale(factor, result), params), state

@@ -70,7 +70,7 @@ def test_a_grid_too_large_for_memory_runs_in_slices_or_is_refused(monkeypatch):
     monkeypatch.setattr(_slices, "_slice", Spy)
     monkeypatch.setattr(_slices, "device_memory", lambda: 2**21)
     np.testing.assert_array_equal(nj.sweep(run, KEY, 20), whole)
-    assert widths[-1] * _slices._threads() <= 8
+    assert widths[-1] * _slices.threads_for(frozenset()) <= 8
     monkeypatch.setattr(_slices, "device_memory", lambda: 2**16)
     with pytest.raises(ValueError, match="One run of the sweep needs"):
         nj.sweep(run, KEY, 20)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nasajax as nj
-from nasajax import _kernel
+from nasajax import _kernel, _lanes
 from tests.common import FIXED, KEY, returns, written_out
 
 MATRIX = np.random.default_rng(0).normal(size=(12, 12)) / 4
@@ -86,14 +86,12 @@ def test_a_kernel_whose_arguments_are_constants_compiles():
     np.testing.assert_allclose(jax.jit(update)(), update(), atol=1e-7)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_loop_lowers_for_accelerators(platform):
-    def run(key):
-        return nj.solve(
-            written_out(returns()), np.full(5, 0.2), key, 100, constraint=nj.sets.Simplex()
-        ).params
+def test_runs_in_lanes_give_what_vmap_gives():
+    def fn(x, key, shared):
+        total = jax.lax.while_loop(lambda t: t < shared, lambda t: t + jnp.abs(x[0]), 0.0)
+        return everything(x, key), total, jnp.einsum("ij,ij->i", *[x.reshape(3, 4)] * 2), shared
 
-    exported = jax.export.export(jax.jit(jax.vmap(run)), platforms=[platform])(
-        jax.random.split(KEY, 4)
-    )
-    assert exported.platforms == (platform,) and exported.out_avals[0].shape == (4, 5)
+    xs, keys = jax.random.normal(KEY, (9, 12)), jax.random.split(KEY, 9)
+    ours = jax.jit(_lanes.across(fn, (True, True, False), 9))(xs.T, keys, 3.0)
+    for a, b in zip(ours, jax.jit(jax.vmap(fn, (0, 0, None), -1))(xs, keys, 3.0), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-4)

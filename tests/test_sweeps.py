@@ -75,6 +75,17 @@ def test_new_numbers_and_data_compile_nothing(compilations):
     assert not seen and not np.allclose(first, second)
 
 
+def test_batched_linear_algebra_does_not_starve_the_threads():
+    def run(key):
+        def shrink(_, x):
+            return nj.sets.NuclearBall(3.0).project(2 * x)
+
+        return jax.lax.fori_loop(0, 30, shrink, jax.random.normal(key, (12, 12)))
+
+    norms = np.linalg.norm(nj.sweep(run, KEY, 256), "nuc", (1, 2))
+    np.testing.assert_allclose(norms, 3, rtol=1e-4)
+
+
 def test_a_table_of_solutions(grid):
     table = nj.table(grid, beta=BETAS)
     assert table.index.names == ["beta", "seed"] and len(table) == 12
