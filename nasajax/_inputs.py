@@ -29,6 +29,11 @@ def _place(source: Any, index: tuple[Any, ...]) -> str:
 
 
 def _numeric(source: Any, name: str) -> np.ndarray:
+    if callable(source):
+        raise ValueError(
+            f"{name} is a function, not an array. Of a model, pass only the arrays, as "
+            "equinox.partition or nnx.split gives them."
+        )
     if hasattr(source, "columns"):
         for column, dtype in source.dtypes.items():
             if dtype.kind not in "biuf":

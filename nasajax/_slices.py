@@ -19,7 +19,7 @@ from nasajax import _trees
 from nasajax._trees import Tree
 from nasajax.checkpoints import Folder
 
-_CPU_TILE_RUNS = 64
+_CPU_TILE_RUNS, _ACCELERATOR_TILE_RUNS = 64, 2**16
 _SECONDS_PER_ROUND = 1.0
 # These hand work to XLA's threads and wait for it. With a run on every thread, that is for ever.
 _WAITING = frozenset(
@@ -83,7 +83,7 @@ def _compiled(tile: Tile, args: Tree, runs: int, threads: int) -> tuple[Callable
     mesh = Mesh(jax.local_devices(), ("runs",))
     args = jax.device_put(args, NamedSharding(mesh, PartitionSpec()) if mesh.size > 1 else None)
     workers = threads * jax.device_count()
-    widest = _CPU_TILE_RUNS if jax.default_backend() == "cpu" else runs
+    widest = _CPU_TILE_RUNS if jax.default_backend() == "cpu" else _ACCELERATOR_TILE_RUNS
     while True:
         (width,) = _agreed(math.ceil(runs / (workers * math.ceil(runs / workers / widest))))
         compiled = _slice.lower(tile, mesh, args, np.int32(0), width).compile()

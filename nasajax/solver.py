@@ -109,10 +109,12 @@ def solve(
 
     call = loop, params, key, total, state, goal, quantile
     plain = not (_trees.traced(call) or _trees.tracing())
-    if checkpoint is not None and (not plain or iteration.chain.consumed):
+    if checkpoint is not None and (
+        not plain or iteration.chain.consumed or jax.process_count() > 1
+    ):
         raise ValueError(
-            "checkpoint needs a plain call, outside jit, vmap and sweep, which has its own. It "
-            "cannot save an iterator's place either: stream the table itself."
+            "checkpoint needs a plain call on one host, outside jit, vmap and sweep, which has its "
+            "own. It cannot save an iterator's place either: stream the table itself."
         )
     if not plain:
         if _sharding.explicit_mesh(call) is not None:

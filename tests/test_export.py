@@ -11,7 +11,7 @@ import nasajax as nj
 from nasajax.sets._base import as_set
 from nasajax.stationarity import stationarity
 from nasajax.steps import finder
-from tests import test_objectives, test_sets
+from tests import test_conformance, test_objectives, test_sets
 from tests.common import KEY, returns
 
 
@@ -30,9 +30,7 @@ def rounded_products(text):
     return [line for line in re.findall(r".*dot_general.*", text) if "HIGHEST" not in line]
 
 
-@pytest.mark.parametrize(
-    "name", ["linasa", "nasa", "plug_in", "tscgd", "scsc", "nested_spider", "storm"]
-)
+@pytest.mark.parametrize("name", [*test_conformance.METHODS, "plug_in"])
 def test_each_method(name):
     levels = nj.problems.mean_deviation(returns(), 1.0)
     options = {"method": getattr(nj, name)(), "constraint": nj.sets.Simplex(), "record": None}
