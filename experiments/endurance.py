@@ -15,37 +15,40 @@ import pandas as pd
 import psutil
 
 import nasajax as nj
-from experiments import varied
 from experiments.common import show
 
 KEY = jax.random.key(0)
 
 
+CENTRE = np.float32([1.3, -20.1, 0.47, 100.3])  # Entries this large round coarsely.
+
+
+def run(key, steps, **options):
+    table = np.random.default_rng(0).normal(size=(4096, 2, 4))
+    noise = nj.minibatch(table - table.mean(0), 1)
+    levels = [
+        nj.level(lambda x, _, e: (x - CENTRE) * (1 + e[0, 1] / 2) + e[0, 0] + 3, noise),
+        nj.level(lambda x, y, _: ((y - 3) ** 2).sum()),
+    ]
+    return nj.solve(levels, np.zeros(4), key, steps, progress=False, **options)
+
+
 def long_runs():
-    """F - min F should fall as 1 / steps, so the product should hold steady."""
-    cases = {
-        "ill_conditioned": (varied.ill_conditioned(), None),
-        "capped": (varied.capped(), None),
-        "meta_learning": (varied.meta_learning(), None),
-        "meta_learning, tau = 1e-4": (varied.meta_learning(), nj.linasa(1e-4, 10.0)),
-    }
-    for name, (problem, method) in cases.items():
-        row, state, taken = {"problem": name}, None, 0
+    """F - min F should fall as 1 / steps. An exact fit to as many rows makes the product 4."""
+    for name in ("linasa", "scsc"):
+        state, taken = None, 0
         for steps in (10**4, 10**6, 10**7, 10**8):
-            options = {"method": method, "constraint": problem.constraint, "state": state}
-            found = nj.solve(problem.levels, problem.start, KEY, steps - taken, **options)
+            found = run(KEY, steps - taken, method=getattr(nj, name)(), state=state)
             state, taken = found.state, steps
-            row[f"{steps:.0e}"] = steps * varied.mean_error(problem, found.params[None])
-            row[f"MiB at {steps:.0e}"] = psutil.Process().memory_info().rss / 2**20
-        yield row
+            yield {
+                "method": name,
+                "steps": steps,
+                "steps × (F - min F)": steps * np.sum((np.float64(found.params) - CENTRE) ** 2),
+                "MiB": psutil.Process().memory_info().rss / 2**20,
+            }
 
 
 def job(kind, size, folder=None):
-    problem = varied.meta_learning()
-
-    def run(key, steps, **options):
-        return nj.solve(problem.levels, problem.start, key, steps, progress=False, **options)
-
     if kind == "solve":
         return run(KEY, size * 20_000, checkpoint=folder)
     return nj.sweep(lambda key: run(key, 20_000).params, KEY, size, checkpoint=folder)
@@ -85,7 +88,7 @@ if __name__ == "__main__":
     parser.add_argument("only", nargs="?", choices=["steps", "kills"])
     only = parser.parse_args().only
     if only != "kills":
-        show("Steps × (F - min F)", pd.DataFrame(long_runs()), index=False)
+        show("Long runs", pd.DataFrame(long_runs()), index=False)
     if only != "steps":
-        rows = [kills("solve", 2000, 20), kills("sweep", 8000, 20)]
+        rows = [kills("solve", 3000, 10), kills("sweep", 30_000, 10)]
         show("Kills", pd.DataFrame(rows), index=False)

@@ -51,6 +51,10 @@ class Finder(Node):
     def penalised(self) -> bool:
         return self.region.penalised
 
+    @property
+    def separable(self) -> bool:
+        return self.region.separable
+
     def penalty(self, x: Tree) -> Scalar:
         return self.region.penalty(x)
 
@@ -74,7 +78,7 @@ class _Search(NamedTuple):
 class ICG(Set, Finder):
     """Finds it by inexact conditional gradient. As a set, it is the set that it wraps."""
 
-    costly, penalised = True, False
+    costly, penalised, separable = True, False, False
 
     def __init__(self, region: Any, max_calls: Scalar, tol: Scalar, delta: Scalar) -> None:
         self.region, self.max_calls, self.tol, self.delta = region, max_calls, tol, delta
@@ -276,8 +280,20 @@ class Normalised(Gradient):
         return Position(_trees.toward(at.x, u, share), residue, (found, usual))
 
 
+class _Bearing(NamedTuple):
+    """Running means, from which to tell what part of z the set blocks."""
+
+    z: Tree
+    gradient: jax.Array  # Of the square of what the optimizer is given.
+    update: jax.Array  # Of the square of what it returns.
+
+
 class Optimizer(Proximal):
-    """x⁺ = project(x + update), where an Optax optimizer makes the update from z."""
+    """x⁺ = project(x + update), where an Optax optimizer makes the update from z.
+
+    An optimizer that rescales each entry would turn the part of z that the set blocks into a move
+    along the set, and settle at the wrong point. So that part is taken out first.
+    """
 
     def __init__(self, finder: Finder, optimizer: optax.GradientTransformation, x: Tree) -> None:
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
@@ -287,11 +303,27 @@ class Optimizer(Proximal):
         self.update = stage(optimizer.update, x, self.init.result, x)
 
     def memory(self, x: Tree) -> Tree:
-        return self.init(x)
+        zero = jnp.zeros_like(_trees.square(x))
+        return self.init(x), None if self.finder.separable else _Bearing(
+            _trees.zeros(x), zero, zero
+        )
 
     def move(self, at: Position, z: Tree, tau: Scalar, beta: Scalar, k: Scalar) -> Position:
-        update, moments = self.update(z, at.state[1], at.x)
-        target, residue = _trees.accrue(at.x, _trees.cast(update, at.x), at.residue)
-        moved, found = self.finder.find(target, at.x, at.state[0], k)
-        new = Position(moved, residue, (found, _trees.cast(moments, at.state[1])))
+        found, (moments, bearing) = at.state
+        rate = (jnp.maximum(k, 0) + 1.0) ** -0.5
+        if bearing is not None:
+            mean = _trees.toward(bearing.z, z, rate)
+            length = 10 * jnp.sqrt(bearing.update / bearing.gradient)  # Ten steps ahead.
+            ahead = _trees.sub(at.x, _trees.scale(jnp.where(length > 0, length, 0), mean))
+            inside, found = self.finder.find(ahead, at.x, found, k)
+            blocked = _trees.scale(jnp.where(length > 0, 1 / length, 0), _trees.sub(inside, ahead))
+            z = _trees.sub(z, blocked)
+        update, changed = self.update(z, moments, at.x)
+        update = _trees.cast(update, at.x)
+        if bearing is not None:
+            sizes = _trees.square(z), _trees.square(update)
+            bearing = _Bearing(mean, *_trees.toward(bearing[1:], sizes, rate))
+        target, residue = _trees.accrue(at.x, update, at.residue)
+        moved, found = self.finder.find(target, at.x, found, k)
+        new = Position(moved, residue, (found, (_trees.cast(changed, moments), bearing)))
         return _trees.select(k < 0, at, new)

@@ -66,10 +66,10 @@ def sweep(
         )
 
     args = run, grid, _split(key, seeds)
-    if _trees.traced(args):
+    if _trees.traced(args) or not plain:
         if checkpoint is not None:
             raise ValueError("checkpoint needs a plain call, outside jit, vmap and other sweeps.")
-        results = _tile(args, 0, runs)
+        results = _tile(jax.device_put(args), 0, runs)
     else:
         with (
             checkpoints.folder(checkpoint, run, None, grid=grid, seeds=args[2]) as folder,

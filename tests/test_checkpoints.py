@@ -142,5 +142,5 @@ def test_format_1_opens_and_a_later_one_is_refused(tmp_path):
 def test_a_real_kill_loses_nothing():
     from experiments import endurance
 
-    found = endurance.kills("solve", 50, 1, longest=0)
+    found = endurance.kills("solve", 100, 1, longest=0)
     assert found["kills"] == 1 and found["saves kept"] and found["same result"]

@@ -27,7 +27,7 @@ def lowered(fn, *args):
 
 
 def rounded_products(text):
-    return [line for line in re.findall(r".*dot_general.*", text) if "HIGHEST" not in line]
+    return [line for line in re.findall(r"stablehlo.dot_general.*", text) if "HIGHEST" not in line]
 
 
 @pytest.mark.parametrize("name", [*test_conformance.METHODS, "plug_in"])
@@ -66,4 +66,4 @@ def test_per_item_and_log_space_levels_and_penalties():
 def test_the_certified_gap_overrides_a_models_precision():
     levels = [nj.level(lambda x, _, r: jnp.mean((r @ x) ** 2), nj.minibatch(returns(), 4))]
     text = lowered(lambda x: nj.diagnose(levels, x, constraint=nj.sets.Simplex()).gap, jnp.ones(5))
-    assert "dot_general" in text and not rounded_products(text)
+    assert "stablehlo.dot_general" in text and not rounded_products(text)

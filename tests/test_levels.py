@@ -98,7 +98,9 @@ def test_levels_that_share_a_sampler_draw_independently():
 def test_rows_are_uniform_and_independent_across_levels_and_steps(rows):
     sampler = nj.minibatch(np.arange(rows), 2)
     chain = bind([nj.level(lambda x, y, r: jnp.mean(x * r), sampler)] * 2, jnp.zeros(()))
-    drawn = np.hstack(jax.vmap(lambda k: chain.draw(KEY, k)[0])(jnp.arange(50_000))).astype(int)
+    drawn = np.hstack(jax.vmap(lambda k: chain.draw(KEY, k, 1)[0][0])(jnp.arange(50_000))).astype(
+        int
+    )
     assert drawn.min() >= 0 and drawn.max() < rows
     cells = drawn * 7 // rows
     for a, b in (

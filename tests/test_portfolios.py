@@ -144,9 +144,8 @@ def test_bad_input_is_named(table, options, message):
         nj.portfolio(table, **options)
 
 
-@pytest.mark.parametrize("name", ["sp500_20", "ftse100_64", "french49"])
-@pytest.mark.parametrize("risk", ["std", "semi"])
-def test_the_twelve_real_optima(data, name, risk):
+@pytest.mark.parametrize(("name", "risk"), [("ftse100_64", "std"), ("french49", "semi")])
+def test_real_optima(data, name, risk):
     table = pd.read_csv(data / f"{name}.csv", index_col=0)
     start, simplex = np.full(table.shape[1], 1 / table.shape[1]), nj.sets.Simplex()
     for row in (

@@ -12,7 +12,7 @@ from scipy import stats
 
 import nasajax as nj
 from nasajax import _progress
-from tests.common import FIXED, KEY, START, TARGET, bowl, returns, written_out
+from tests.common import FIXED, KEY, START, TARGET, bowl, noise, returns, written_out
 
 SETUPS = {
     "default": {},
@@ -59,6 +59,14 @@ def test_the_optimum_is_found(method):
 def test_plug_in_finds_the_biased_point():
     found = nj.solve(bowl(), START, KEY, 20_000, method=nj.plug_in())
     np.testing.assert_allclose(found.params, TARGET / 1.25, atol=0.04)
+
+
+def test_adam_finds_the_optimum_on_a_set_that_couples_the_entries():
+    # The gradient is far from zero there, and Adam's rescaling of it would point along the set.
+    levels = [nj.level(lambda x, _, e: jnp.sum((x - np.array([1.0, 1.2, 1.4]) + e) ** 2), noise)]
+    adam = optax.adam(optax.cosine_decay_schedule(0.01, 20_000))
+    found = nj.solve(levels, START, KEY, 20_000, optimizer=adam, constraint=nj.sets.Simplex())
+    np.testing.assert_allclose(found.params, np.array([0.4, 1, 1.6]) / 3, atol=0.03)
 
 
 def test_an_optax_optimizer_takes_the_steps():

@@ -23,6 +23,7 @@ class Set(Node):
     bounded = True  # Whether it has `vertex`.
     costly = False  # Whether using it takes far more than a few passes over x.
     penalised = False  # Whether it has a `penalty`.
+    separable = False  # Whether it bounds each entry by itself.
 
     def bind(self, x: Tree) -> Self:
         """Checks the set against the shapes of `x`, and readies it for them."""
@@ -148,7 +149,7 @@ def unit(x: jax.Array, axis: int | None = None) -> jax.Array:
 class Everything(Set):
     """No constraint."""
 
-    bounded = False
+    bounded, separable = False, True
 
     def nearest(self, x: Tree, hint: Tree) -> tuple[Tree, Tree]:
         return x, hint
@@ -220,6 +221,10 @@ class Product(Set):
     @property
     def penalised(self) -> bool:  # type: ignore[override]
         return any(part.penalised for part in self.parts)
+
+    @property
+    def separable(self) -> bool:  # type: ignore[override]
+        return all(part.separable for part in self.parts)
 
     def penalty(self, x: Tree) -> Scalar:
         return sum(part.penalty(p) for part, p in zip(self.parts, self.split(x), strict=True))

@@ -45,6 +45,7 @@ class Box(Set):
     """
 
     static = ("bounded",)
+    separable = True
 
     def __init__(self, lower: Tree = None, upper: Tree = None) -> None:
         self.lower, self.upper = bounds(lower, upper)
