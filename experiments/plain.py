@@ -20,7 +20,7 @@ def _sample(level, key, x):
     return sampler.simulate(key) if isinstance(sampler, Simulator) else key
 
 
-def _functions(levels, key):
+def _functions(levels, keys):
     """Each level at a fresh sample, as a function of (x, y)."""
 
     def at(level, key, x, y, *request):
@@ -28,7 +28,6 @@ def _functions(levels, key):
         y = y if level.domain is None else level.domain(y)
         return level.fn(x, y, _sample(level, key, jax.lax.stop_gradient(x)), *request, **extras)
 
-    keys = jax.random.split(key, len(levels))
     return [functools.partial(at, level, key) for level, key in zip(levels, keys, strict=True)]
 
 
@@ -48,9 +47,9 @@ def _gradient(fns, x, w):
 def nested(levels, x, key, steps, method="linasa", project=lambda x: x, tau=0.01, beta=3.0):
     """One run of a method, with no guards, no average and no history."""
 
-    def step(_, carry):
-        x, w, z, key = carry
-        key, first, second = jax.random.split(key, 3)
+    def step(i, carry):
+        x, w, z = carry
+        first, second = jax.random.split(jax.random.fold_in(key, i), (2, len(levels)))
         fns, moved = _functions(levels, first), x + tau * (project(x - z / beta) - x)
         new = []
         for fn, own, y in zip(fns, w, [None, *w], strict=False):
@@ -73,12 +72,12 @@ def nested(levels, x, key, steps, method="linasa", project=lambda x: x, tau=0.01
             fns = _functions(levels, second)
             kept = (1 - tau) * (z - _gradient(fns, x, w)) if method == "storm" else 0
             z = kept + _gradient(fns, moved, new)
-        return moved, new, z, key
+        return moved, new, z
 
     w = []
-    for fn in _functions(levels, key)[:-1]:
+    for fn in _functions(levels, jax.random.split(key, len(levels)))[:-1]:
         w.append(fn(x, w[-1] if w else None))
-    return jax.lax.fori_loop(0, steps, step, (x, w, 0 * x, key))[0]
+    return jax.lax.fori_loop(0, steps, step, (x, w, 0 * x))[0]
 
 
 def plug_in_adam(levels, params, key, steps):
@@ -87,7 +86,9 @@ def plug_in_adam(levels, params, key, steps):
 
     def loss(x, key):
         y = None
-        for level, fn in zip(levels, _functions(levels, key), strict=True):
+        for level, fn in zip(
+            levels, _functions(levels, jax.random.split(key, len(levels))), strict=True
+        ):
             y = fn(x, y) if level.items is None else functools.partial(fn, x, y)
         return y
 

@@ -19,7 +19,7 @@ from experiments import datasets, networks, plain
 from experiments.bench import make_levels
 from experiments.common import RESULTS, market, seconds, show
 
-KEY, RUNS = jax.random.key(0), 32 if jax.default_backend() == "cpu" else 4096
+KEY, RUNS = jax.random.key(0), 16 if jax.default_backend() == "cpu" else 4096
 SIMPLEX, P = nj.sets.Simplex(), nj.problems
 
 
@@ -162,15 +162,18 @@ def interfaces(case):
 
 @functools.cache
 def measure(run):
-    """Seconds for a first call, and for a warm step."""
+    """Seconds that a first call adds, and for a warm step."""
 
     def time(steps):
         return seconds(functools.partial(run, steps))
 
-    first, base, steps = time(0), min(time(0), time(0)), 32
-    while (extra := time(steps) - base) < 0.04:
+    # Multiples of 100 have histories of one length, and so share a program. Slow cases stop early.
+    first, base, steps = time(100), min(time(100), time(100)), 100
+    if base > 0.5:
+        return first - base, base / 100
+    while (extra := time(100 + steps) - base) < 0.04:
         steps *= 4
-    return first, min(extra, time(steps) - base) / steps
+    return first - base, min(extra, time(100 + steps) - base) / steps
 
 
 def main():
@@ -178,7 +181,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help=f"{', '.join(groups)}, or the names of cases")
     only, rows = set(parser.parse_args().only), []
-    for (title, group), size in ((pair, size) for pair in groups.items() for size in (16, 400)):
+    for (title, group), size in ((pair, size) for pair in groups.items() for size in (16, 144)):
         for name, case in group(size):
             for interface, runs, ours, peer in (
                 interfaces(case) if not only or only & {title, name} else ()

@@ -4,6 +4,7 @@ from nasajax import metrics, penalties, plots, problems, sets
 from nasajax.checkpoints import CheckpointError
 from nasajax.data import minibatch, stream
 from nasajax.diagnostics import Diagnostics, diagnose
+from nasajax.finders import icg
 from nasajax.health import Status
 from nasajax.history import Snapshot
 from nasajax.levels import Jacobian, check_jacobian, level, oracle, per_item
@@ -14,7 +15,6 @@ from nasajax.samplers import markov, split_batch
 from nasajax.solution import Solution, SolveError
 from nasajax.solver import solve
 from nasajax.spaces import log_mean_exp
-from nasajax.steps import icg
 from nasajax.sweeps import sweep
 from nasajax.tables import seed_interval, table
 from nasajax.transforms import as_optax, estimate_gradient

@@ -48,7 +48,8 @@ def sampled(chain: Chain, x: Tree, key: jax.Array, draws: Scalar) -> tuple[jax.A
 
 def over_draws(link: Link, x: Tree, y: Tree, source: jax.Array, draws: Scalar) -> Linear:
     """One level, averaged over `draws` samples from a `stream`."""
-    return _expected(link, x, y, functools.partial(_sum_draws, link, x, source, draws))
+    # Small chunks, since these are often few, and the loop is fused only if its arrays are small.
+    return _expected(link, x, y, functools.partial(_sum_draws, link, x, source, draws, most=8))
 
 
 def over_tables(chain: Chain, x: Tree, stride: Scalar) -> tuple[jax.Array, Tree]:
@@ -153,12 +154,19 @@ def _accumulate(
 
 
 def _sum_draws(
-    link: Link, x: Tree, source: Any, draws: Scalar, summand: Summand, like: Tree, highest: bool
+    link: Link,
+    x: Tree,
+    source: Any,
+    draws: Scalar,
+    summand: Summand,
+    like: Tree,
+    highest: bool,
+    most: int = 256,
 ) -> Tree:
     sampler = link.sampler
     if not sampler.size:
         return summand(sampler.take(None, None, x)[1][None], jnp.ones(1))
-    chunk = _chunk(link, 256 if _trees.traced(draws) else draws)
+    chunk = _chunk(link, most if _trees.traced(draws) else draws)
     chunks = -(-draws // chunk)
 
     def take(state: Tree, i: Scalar) -> tuple[Tree, Tree]:

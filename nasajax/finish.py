@@ -16,9 +16,9 @@ from nasajax import _trees
 from nasajax._trees import Scalar, Tree
 from nasajax.chain import Chain
 from nasajax.expectation import over_tables
+from nasajax.finders import finder
 from nasajax.sets._base import Set
 from nasajax.stationarity import stationarity
-from nasajax.steps import finder
 
 _MODEL_ROWS = 200  # For each parameter.
 _ROUND_STEPS = 100

@@ -16,10 +16,11 @@ from nasajax._trees import Node, Scalar, Tree, once
 from nasajax.binding import bind
 from nasajax.chain import Clock
 from nasajax.estimators import Estimate, Move, Sampled
+from nasajax.finders import finder
 from nasajax.methods import Method
 from nasajax.sets._base import Set
 from nasajax.spaces import Plain
-from nasajax.steps import Optimizer, Position, finder
+from nasajax.steps import Optimizer, Position
 
 EXTERNAL = object()  # For `optimizer`, where the caller takes the steps.
 PATIENCE = 10  # Non-finite steps in a row that mean a broken run rather than a bad sample.
@@ -201,7 +202,11 @@ class Iteration(Node):
 
         gradient = sampled.gradient
         gradient = gradient if scale is None else tuning.clip(scale, gradient, inputs.age)
-        rate = clock.tau if self.averaged else jnp.where(inputs.age < 0, clock.tau, 1)
+        rate = clock.tau
+        if not self.averaged:
+            rate = jnp.where(inputs.age < 0, rate, 1)
+            if inputs.weight is not None:  # With no average to weigh it in, weigh the sample.
+                gradient = _trees.scale(jnp.where(inputs.age < 0, 1, inputs.weight), gradient)
         change = Plain().change(old.gradient, gradient, rate, sampled.shift)
         z, lost = _trees.accrue(old.gradient, change, state.residues.z)
         values, residues = zip(*self._changed(state, changes), strict=True)

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from nasajax import _inputs, _labels, _trees
 from nasajax._trees import Scalar, Tree
-from nasajax.sets._base import Everything, flatten, setting, spread
+from nasajax.sets._base import Everything, flatten, group_sums, setting, spread
 
 __all__ = ["Group", "L1"]
 
@@ -58,7 +58,7 @@ class Group(Everything):
         return self.replace(groups=spread(self.groups, x, "groups"))
 
     def _norms(self, flat: jax.Array) -> jax.Array:
-        return jnp.sqrt(jax.ops.segment_sum(flat**2, flatten(self.groups), self.count))
+        return jnp.sqrt(group_sums(flat**2, flatten(self.groups), self.count))
 
     def penalty(self, x: Tree) -> jax.Array:
         flat = ravel_pytree(x)[0]

@@ -16,7 +16,7 @@ from nasajax import _trees, expectation
 from nasajax._trees import Scalar, Tree, once
 from nasajax.chain import Chain, Linear, Link, chain_rule
 from nasajax.estimators import Estimate, Estimator, Move, Sampled
-from nasajax.steps import Calls
+from nasajax.finders import Calls
 
 _MAX_JACOBIAN_ENTRIES = 2**27
 Input = tuple[Tree, Tree]

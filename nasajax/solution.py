@@ -10,9 +10,9 @@ import numpy as np
 
 from nasajax import _trees
 from nasajax._trees import Tree
+from nasajax.finders import Calls
 from nasajax.health import Status
 from nasajax.loop import State
-from nasajax.steps import Calls
 
 
 @jax.tree_util.register_dataclass

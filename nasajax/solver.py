@@ -17,6 +17,7 @@ from nasajax.iteration import Iteration
 from nasajax.loop import Loop, State, first_snapshot, start
 from nasajax.methods import Method, linasa
 from nasajax.outputs import output_rule
+from nasajax.rivals import Spider
 from nasajax.sets._base import as_set
 from nasajax.solution import ADVICE, SettingError, Solution, SolveError
 from nasajax.stopping import Tolerance
@@ -95,9 +96,11 @@ def solve(
         None if tol is None else Tolerance(_inputs.positive(tol, "tol"), region, optimizer is None)
     )
     quantile = None if confidence is None else intervals.t_quantile(confidence, intervals.PAIRS)
-    if confidence is not None and (iteration.chain.markov or output == "random"):
+    dependent = iteration.chain.markov or isinstance(iteration.estimator, Spider)
+    if confidence is not None and (dependent or output == "random"):
         raise ValueError(
-            "confidence needs independent samples and an output other than 'random'. "
+            "confidence needs independent samples at each step, which Markov data and "
+            "nested_spider lack, and an output other than 'random'. "
             "Sweep over seeds and use nasajax.seed_interval."
         )
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 
 from nasajax import _trees
 from nasajax._trees import Scalar, Tree
+from nasajax.finders import finder
 from nasajax.sets._base import Set
-from nasajax.steps import finder
 
 
 def descent(region: Set, x: Tree, gradient: Tree, length: Scalar = 1.0) -> Tree:

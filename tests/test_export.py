@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import nasajax as nj
+from nasajax.finders import finder
 from nasajax.sets._base import as_set
 from nasajax.stationarity import stationarity
-from nasajax.steps import finder
 from tests import test_conformance, test_objectives, test_sets
 from tests.common import KEY, returns
 

@@ -9,7 +9,7 @@ from jax.experimental import io_callback
 import nasajax as nj
 from nasajax import expectation
 from nasajax.binding import bind
-from tests.common import KEY, START, bowl
+from tests.common import KEY, START, bowl, noise
 from tests.test_transcription import LOWER, UPPER, WARM_UP, X0, Problem
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -124,6 +124,18 @@ def test_each_follows_its_rule(name, samples):
     assert np.abs(found.params - X0).max() > 0.01 and found.params.dtype == np.float64
     restarts = spider * RESTART * (WARM_UP + 5)
     assert found.samples == 2 * DEPTH * (WARM_UP + STEPS + restarts)
+
+
+def test_intervals_cover_where_z_is_no_average():
+    levels = [nj.level(lambda x, _, e: jnp.sum((x - e) ** 2), noise)]
+
+    def run(key):
+        return nj.solve(levels, START + 1, key, 3000, method=nj.scsc(), confidence=0.9).interval
+
+    lower, upper = nj.sweep(run, KEY, 64)
+    assert 0.82 < np.mean((lower < 0) & (upper > 0)) < 0.99
+    with pytest.raises(ValueError, match="nested_spider lack"):
+        nj.solve(levels, START, KEY, 1, method=nj.nested_spider(), confidence=0.9)
 
 
 def counter(x, _, key):

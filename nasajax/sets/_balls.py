@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 from nasajax import _inputs, _trees
 from nasajax._trees import Scalar, Tree, describe
-from nasajax.sets._base import VectorSet, norm, unit
+from nasajax.sets._base import VectorSet, group_sums, norm, unit
 from nasajax.sets._polyhedra import Simplex
 from nasajax.sets._thresholds import onto_l1_ball
 
@@ -101,7 +101,7 @@ class GroupL1Ball(_Ball):
         return self
 
     def _norms(self, x: jax.Array) -> jax.Array:
-        return norm(x) * jnp.sqrt(jax.ops.segment_sum(unit(x) ** 2, self.groups, self.count))
+        return norm(x) * jnp.sqrt(group_sums(unit(x) ** 2, self.groups, self.count))
 
     def _resize(self, x: jax.Array, norms: jax.Array, wanted: jax.Array) -> jax.Array:
         return x / jnp.where(norms > 0, norms, 1)[self.groups] * wanted[self.groups]

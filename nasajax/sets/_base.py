@@ -141,6 +141,13 @@ def norm(x: jax.Array, axis: int | None = None) -> jax.Array:
     return top * jnp.sqrt(jnp.sum(jnp.square(x / jnp.where(top > 0, top, 1)), axis, keepdims=True))
 
 
+def group_sums(values: jax.Array, groups: Any, count: int) -> jax.Array:
+    """A scatter would keep a small loop from compiling as one kernel, so small ones use a mask."""
+    if values.size * count > 2048:
+        return jax.ops.segment_sum(values, groups, count)
+    return jnp.where(groups[None] == jnp.arange(count)[:, None], values[None], 0).sum(1)
+
+
 def unit(x: jax.Array, axis: int | None = None) -> jax.Array:
     length = norm(x, axis)
     return x / jnp.where(length > 0, length, 1)
