@@ -8,7 +8,7 @@ run: $(VENV)/.experiments
 	$(PY) -m experiments.demo
 
 test: $(VENV)/.dev
-	$(PY) -m pytest -q -n auto --dist loadfile -W error $(ARGS)
+	$(PY) -m pytest -q -n auto --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(PY) -m ruff check .

@@ -4,10 +4,9 @@ import functools
 
 import jax
 import numpy as np
-import pandas as pd
 
 import nasajax as nj
-from experiments.common import best_of, market, seconds, show
+from experiments.common import market, seconds
 
 KEY = jax.random.key(0)
 
@@ -30,25 +29,17 @@ def call(steps=20_000, runs=None, rows=10_000, parameters=20, levels=None):
 
 
 if __name__ == "__main__":
-    rows = []
+    print("Times the time, for ten times as many")
     for name, small, rest in [
         ("steps", 100_000, {}),
-        ("runs", 1000, {"steps": 500}),
-        ("runs", 10_000, {"steps": 100}),
-        ("rows", 300_000, {}),
-        ("parameters", 20, {}),
-        ("parameters", 200, {"steps": 5000}),
-        ("parameters", 2000, {"steps": 1000, "rows": 1000}),
+        ("runs", 10_000, {"steps": 100, "parameters": 4}),
+        ("rows", 100_000, {}),
         ("levels", 3, {}),
+        ("parameters", 20, {}),
+        ("parameters", 200, {"steps": 2000, "rows": 1000}),
+        ("parameters", 2000, {"steps": 500, "rows": 1000}),
     ]:
         both = [call(**{name: count}, **rest) for count in (small, 10 * small)]
-        first, warm = [seconds(one) for one in both], [best_of(one, 2) for one in both]
-        rows.append(
-            {
-                "of": name,
-                "from": small,
-                "first call": first[1] / first[0],
-                "warm": warm[1] / warm[0],
-            }
-        )
-    show("Times the time, for ten times as many", pd.DataFrame(rows), index=False)
+        first, warm = ([seconds(one) for one in both] for _ in range(2))
+        ratios = f"{first[1] / first[0]:.1f} at first, {warm[1] / warm[0]:.1f} warm"
+        print(f"{name} from {small:,}: {ratios}", flush=True)

@@ -56,7 +56,7 @@ def solve_loop(levels, params):
     )
 
 
-def per_step(runs, steps, rounds=4):
+def per_step(runs, steps, rounds=3):
     """Seconds for each, timed in turns. Differencing two lengths leaves out a call's own cost."""
     lengths = steps // 4, steps
     times = [
@@ -121,11 +121,10 @@ def many_items(count):
     ]
     ids = rng.integers(count, size=64)
     ours, _ = optax_loop(levels, params, jax.device_put([X[:64], (ids, X[ids])]))
-    times = per_step([ours, solve_loop(levels, params)], 10_000)
+    times = per_step([ours, solve_loop(levels, params)], 4000)
     return {"items": count, "own loop, µs": 1e6 * times[0], "solve, µs": 1e6 * times[1]}
 
 
 if __name__ == "__main__":
-    rows = [row for batch in (64, 256) for row in large_network(batch)]
-    show("Ten million parameters", pd.DataFrame(rows), index=False)
-    show("Items", pd.DataFrame([many_items(10**power) for power in range(4, 8)]), index=False)
+    show("Ten million parameters", pd.DataFrame(large_network(64)), index=False)
+    show("Items", pd.DataFrame([many_items(10**power) for power in (4, 6, 7)]), index=False)

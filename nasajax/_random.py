@@ -36,7 +36,7 @@ def _philox(key: Any, *counter: Any) -> list[jax.Array]:
         return [high[0], m1 * c[2], high[1], m0 * c[0]]
 
     words = jnp.broadcast_arrays(*(jnp.asarray(c, jnp.uint32) for c in counter))
-    return jax.lax.fori_loop(0, np.int32(10), mix, words)
+    return jax.lax.fori_loop(0, np.int32(10), mix, list(words))
 
 
 def random_words(key: jax.Array, number: Scalar, count: int) -> jax.Array:

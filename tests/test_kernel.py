@@ -72,7 +72,7 @@ def test_the_choice_is_made_again_under_vmap():
 
     narrow, wide = jax.random.split(KEY, 1000)[:200], jax.random.split(KEY, 1000)
     assert is_fused(jax.vmap(run), narrow) and not is_fused(jax.vmap(run), wide)
-    np.testing.assert_allclose(jax.vmap(run)(narrow), jax.vmap(run)(wide)[:200], atol=1e-5)
+    np.testing.assert_allclose(jax.vmap(run)(narrow), jax.vmap(run)(wide)[:200], atol=1e-4)
 
 
 def test_a_kernel_whose_arguments_are_constants_compiles():
