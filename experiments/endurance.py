@@ -58,7 +58,7 @@ def saves(folder):
     return max((int(name) for name in os.listdir(folder) if name.isdigit()), default=0)
 
 
-def kills(kind, size, count, longest=2.0):
+def kills(kind, size, count, longest=0.5):
     """Kills a job `count` times, half of them as it is writing, and then finishes it here."""
     rng, seen = np.random.default_rng(0), []
     with tempfile.TemporaryDirectory() as folder:
@@ -90,5 +90,5 @@ if __name__ == "__main__":
     if only != "kills":
         show("Long runs", pd.DataFrame(long_runs()), index=False)
     if only != "steps":
-        rows = [kills("solve", 3000, 10), kills("sweep", 30_000, 10)]
+        rows = [kills("solve", 7000, 10), kills("sweep", 60_000, 10)]
         show("Kills", pd.DataFrame(rows), index=False)

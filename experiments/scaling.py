@@ -39,6 +39,7 @@ if __name__ == "__main__":
         ("parameters", 200, {"steps": 2000, "rows": 1000}),
         ("parameters", 2000, {"steps": 500, "rows": 1000}),
     ]:
+        jax.clear_caches()
         both = [call(**{name: count}, **rest) for count in (small, 10 * small)]
         first, warm = ([seconds(one) for one in both] for _ in range(2))
         ratios = f"{first[1] / first[0]:.1f} at first, {warm[1] / warm[0]:.1f} warm"

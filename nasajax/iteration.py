@@ -27,7 +27,7 @@ PATIENCE = 10  # Non-finite steps in a row that mean a broken run rather than a 
 
 
 class Residues(NamedTuple):
-    """What rounding has kept from each, for `accrue`. Those too large to double are None."""
+    """What rounding has kept from each, for `accrue`. Training and large runs keep only w's."""
 
     x: Tree
     w: tuple[Tree, ...]  # For every level.
@@ -69,7 +69,7 @@ class Iteration(Node):
     scouting are the warm-up, which comes before step 0.
     """
 
-    static = ("hold", "warm_up", "reuse", "averaged", "layout")
+    static = ("hold", "warm_up", "reuse", "averaged", "layout", "frugal")
 
     def __init__(
         self,
@@ -91,6 +91,7 @@ class Iteration(Node):
             )
         self.chain = bind(levels, params, method.batch_for(steps), samples, model_state, precise)
         self.layout = _sharding.layout(params)
+        self.frugal = optimizer is not None or _trees.large(params)
         method.estimator.check(self.chain)
         self.tau, self.beta = method.settings(len(levels), steps, self.chain.markov)
         self.step = method.step.replace(finder=finder(region))
@@ -133,7 +134,7 @@ class Iteration(Node):
         scale = tuning.start(x, self.averaged) if self.beta is None else None
         zero = jnp.int32(0)
         estimate = estimators.blank(self.chain, x)
-        own = None if _trees.large(x) else _trees.zeros(x)
+        own = None if self.frugal else _trees.zeros(x)
         values = (
             _trees.zeros(link.result) if link.items is None else None for link in self.chain.links
         )

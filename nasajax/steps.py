@@ -136,7 +136,6 @@ class Optimizer(Proximal):
         if bearing is not None:
             sizes = _trees.square(z), _trees.square(update)
             bearing = _Bearing(mean, *_trees.toward(bearing[1:], sizes, rate))
-        target, residue = _trees.accrue(at.x, update, at.residue)
-        moved, found = self.finder.find(target, at.x, found, k)
-        new = Position(moved, residue, (found, (_trees.cast(changed, moments), bearing)))
+        moved, found = self.finder.find(_trees.add(at.x, update), at.x, found, k)
+        new = Position(moved, None, (found, (_trees.cast(changed, moments), bearing)))
         return _trees.select(k < 0, at, new)
