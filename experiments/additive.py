@@ -19,7 +19,7 @@ from sklearn.preprocessing import SplineTransformer
 import nasajax as nj
 from experiments.common import save, show
 
-FLOOR = 1e-4  # Under each root, so that it has a slope at 0. Features that are off end below it.
+FLOOR = 1e-4  # Under each root, so that it has a slope at 0. A size under twice its root is off.
 
 
 def basis(X):
