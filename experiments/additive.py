@@ -76,6 +76,8 @@ def study(name, X, y, strength):
         for label, c, line in (("nasajax", ours, "-"), ("cvxpy", theirs, "--")):
             axis.plot(X[column].iloc[order], B[order, j] @ c[j], line, label=label)
         axis.set_xlabel(column)
+    for spare in axes.flat[X.shape[1] :]:
+        spare.remove()
     axes[0, 0].legend()
     save(figure, f"additive_{name}.png")
 

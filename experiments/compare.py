@@ -167,7 +167,7 @@ def plot(table):
             axis.set(title=f"{problem}, {tuning}", xlabel=cost)
         own = table.error[table.problem == problem]
         row[0].set(ylabel="F - min F, with quartiles", ylim=(own.min() / 3, own.median() * 1e3))
-    axes[0, 0].legend(fontsize=7)
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=8)
     save(figure, "compare.png")
 
 

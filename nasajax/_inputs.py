@@ -1,5 +1,6 @@
 """Turns what users hold into arrays, or says what is wrong with it."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 
-from nasajax._trees import Scalar, Tree, spread_out, traced
+from nasajax._trees import Scalar, Tree, is_key, spread_out, traced
 
 MAX_COUNT = 2_000_000_000  # Counters and indices are 32 bits wide.
+
+
+@functools.cache
+def host_memory() -> int:
+    return psutil.virtual_memory().total
 
 
 def _is_table(node: Any) -> bool:
@@ -162,7 +169,7 @@ def count(value: Any, name: str, least: int = 1) -> int:
 def random_key(key: Any) -> jax.Array:
     """Accepts keys from both `jax.random.key` and `jax.random.PRNGKey`."""
     dtype, shape = getattr(key, "dtype", None), np.shape(key)
-    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+    if is_key(key):
         if shape == ():
             return key
     elif dtype == np.uint32 and len(shape) == 1:

@@ -11,11 +11,10 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from nasajax import _trees
+from nasajax import _inputs, _trees
 from nasajax._trees import Tree
 from nasajax.checkpoints import Folder
 
@@ -33,15 +32,12 @@ _WAITING = frozenset(
 Tile = Callable[[Tree, Any, int], Tree]
 
 
-@functools.cache
-def host_memory() -> int:
-    return psutil.virtual_memory().total
-
-
 def device_memory() -> int:
     """The bytes that one device may use."""
     devices = jax.local_devices()
-    return (devices[0].memory_stats() or {}).get("bytes_limit", host_memory() // len(devices))
+    return (devices[0].memory_stats() or {}).get(
+        "bytes_limit", _inputs.host_memory() // len(devices)
+    )
 
 
 def threads_for(operations: frozenset[str]) -> int:

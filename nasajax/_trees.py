@@ -154,7 +154,7 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return np.ndarray(shape, dtype, room, offset=-room.ctypes.data % 64)
 
 
-def _is_key(leaf: Any) -> bool:
+def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
@@ -167,12 +167,12 @@ def without_keys(a: Tree) -> Tree:
             jax.eval_shape(jax.random.key_data, leaf) if shape_only else jax.random.key_data(leaf)
         )
 
-    return jax.tree.map(lambda leaf: one(leaf) if _is_key(leaf) else leaf, a)
+    return jax.tree.map(lambda leaf: one(leaf) if is_key(leaf) else leaf, a)
 
 
 def with_keys(a: Tree, like: Tree) -> Tree:
     def one(leaf: Any, model: Any) -> Any:
-        return jax.random.wrap_key_data(leaf, dtype=model.dtype) if _is_key(model) else leaf
+        return jax.random.wrap_key_data(leaf, dtype=model.dtype) if is_key(model) else leaf
 
     return jax.tree.map(one, a, like)
 

@@ -214,7 +214,7 @@ class _Draft:
         return _trees.cast(inside, y)
 
     def link(self, y: Tree, batch: int) -> Link:
-        one, sampler = self.level, self.sampler
+        one = self.level
         if y is None and one.domain is not None:
             raise ValueError(
                 "the innermost level has no y, so no domain; restrict params by constraint="
@@ -222,9 +222,10 @@ class _Draft:
         fn = stage(self.fn, self.wide, y, self.sample, self.state, differentiable=2)
         if one.items is not None:
             _check_rows(fn.result[0], len(self.request[0]), one.items.count)
+        sampler = self.pruned(fn)
         return Link(
             fn=fn,
-            sampler=(sampler := self.pruned(fn)),
+            sampler=sampler,
             domain=None if one.domain is None else stage(self.domain, y),
             batch=batch if sampler.size else 1,
             space=one.space,

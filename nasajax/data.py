@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax.experimental import io_callback
 
 from nasajax import _inputs, _trees
@@ -73,9 +72,7 @@ class OnDisk(Rows):
         return self.reader.rows
 
     def example(self) -> Tree:
-        return jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct((self.size, *a.shape[1:]), a.dtype), self.reader.probe
-        )
+        return self.batch_of(self.reader.probe)
 
     def draw(self, words: jax.Array) -> Tree:
         index = super().draw(words)
@@ -152,7 +149,7 @@ class Iterated(Sampler):
 def too_large(data: Tree) -> bool:
     leaves = jax.tree.leaves(data, is_leaf=lambda node: isinstance(node, list))
     held = all(isinstance(leaf, np.ndarray) for leaf in leaves)
-    return held and _trees.nbytes(leaves) > psutil.virtual_memory().total / 4
+    return held and _trees.nbytes(leaves) > _inputs.host_memory() / 4
 
 
 def minibatch(data: Tree, size: int) -> Rows:

@@ -134,6 +134,12 @@ class Rows(Sampler):
         # One word favours some rows by rows / 2**32, so long tables take a second.
         return self.size * (1 + (self.rows > 2**16))
 
+    def batch_of(self, data: Tree) -> Tree:
+        """The shapes of `size` of its rows."""
+        return jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct((self.size, *a.shape[1:]), a.dtype), data
+        )
+
     def draw(self, words: jax.Array) -> Tree:
         return uniform_index(np.uint32(self.rows), words[: self.size], words[self.size :])
 
@@ -151,9 +157,7 @@ class Minibatch(Rows):
         return len(jax.tree.leaves(self.data)[0])
 
     def example(self) -> Tree:
-        return jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct((self.size, *a.shape[1:]), a.dtype), self.data
-        )
+        return self.batch_of(self.data)
 
     def take(self, drawn: jax.Array, state: Tree, params: Tree) -> tuple[Tree, Tree]:
         rows = jax.tree.map(lambda a: a.at[drawn].get(mode="promise_in_bounds"), self.data)

@@ -59,7 +59,7 @@ def sweep(
         run = stage(lambda key, point: fn(key, **dict(zip(values, point, strict=True))), key, point)
     runs, like = points * seeds, _trees.without_keys(run.result)
     needed = runs * _trees.nbytes(like)
-    if needed > (room := _slices.host_memory() * 3 // 4):
+    if needed > (room := _inputs.host_memory() * 3 // 4):
         raise ValueError(
             f"The sweep's results would take {needed / 2**30:,.1f} GiB, and there is room for "
             f"{room / 2**30:,.1f}. Return less from each run."
