@@ -123,7 +123,7 @@ def test_the_estimates_converge_to_the_exact_objective_and_gradient(name):
     value, gradient = jax.jit(jax.value_and_grad(exact))(W)
     method = nj.linasa(lambda k: 2 / (k + 20))
     found = nj.solve(make(), W, KEY, 40_000, method=method, optimizer=optax.set_to_zero())
-    # The plug-in gradient is off by 15% or more on each of these.
+    # The plug-in gradient is off by 6% on average precision, and 15% or more on the rest.
     assert jnp.linalg.norm(found.gradient - gradient) < 0.04 * jnp.linalg.norm(gradient)
     assert found.objective == pytest.approx(float(value), rel=0.01, abs=0.005)
 
