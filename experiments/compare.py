@@ -13,13 +13,14 @@ import matplotlib.pyplot as plt
 import numpy as np
 import optax
 import pandas as pd
+from scipy.stats import qmc
 
 import nasajax as nj
 from experiments import entropic, references, varied
 from experiments.common import RESULTS, market, save, seconds, show, sp500
 from experiments.varied import Problem
 
-DRAWS, SEEDS, SHARES = 16_000, 16, np.geomspace(1 / 32, 1, 6)
+DRAWS, SEEDS, SHARES = 16_000, 32, np.geomspace(1 / 32, 1, 6)
 # The draws of each level in a step, restarts included, and the evaluations of each.
 METHODS = {
     "linasa": (nj.linasa, 1, 1),
@@ -97,7 +98,7 @@ def run(problem, name, key, share, setting=None):
     make, draws, _ = METHODS[name]
     steps, options = (share * DRAWS / draws).astype(int), {"method": make()}
     if setting is not None:
-        first, power, beta = setting
+        first, power, beta = jnp.asarray(setting)
 
         def tau(k):
             return first * (1 + k / 30) ** -power
@@ -120,22 +121,31 @@ def run(problem, name, key, share, setting=None):
 
 
 def tune(problem, name):
-    schedules = [(0.7, 0.8), (0.2, 0.5), (0.1, 0.8), (0.02, 0.5)]
-    grid = np.array([(*pair, beta) for pair in schedules for beta in np.geomspace(0.03, 100, 8)])
+    """A wide grid, then a search about its best, then a play-off that a lucky setting would lose."""
     one = functools.partial(run, problem, name, share=np.float32(1))
-    return grid[
-        errors(problem, nj.sweep(one, jax.random.key(1), 4, setting=grid)).mean(-1).argmin()
-    ]
+
+    def tried(grid):
+        return errors(problem, nj.sweep(one, jax.random.key(1), 4, setting=grid)).mean(-1)
+
+    schedules = [(0.7, 0.8), (0.2, 0.5), (0.1, 0.8), (0.05, 0.1)]
+    wide = np.array([(*pair, beta) for pair in schedules for beta in np.geomspace(1e-3, 300, 12)])
+    found = tried(wide)
+    first, power, beta = wide[found.argmin()]
+    a, b, c = 2 * qmc.Halton(3, rng=0).random(len(wide)).T - 1
+    near = np.clip(np.c_[first * 4**a, power + 0.25 * b, beta * 4 ** (a + c)], 0, [1, 1, np.inf])
+    finalists = np.r_[wide[found.argsort()[:2]], near[tried(near).argsort()[:2]]]
+    return min(finalists, key=lambda one: errors(problem, runs(problem, name, one, 1, 3)).mean())
+
+
+def runs(problem, name, setting, share, seed):
+    # The setting and the share are closed over, so that all of them share one program.
+    one = functools.partial(run, problem, name, share=jnp.float32(share), setting=setting)
+    return nj.sweep(one, jax.random.key(seed), SEEDS)
 
 
 def score(problem, name, setting):
     """A row for each share of the samples. The time is a run's share of one compiled sweep's."""
-
-    def sweep(share):  # The share is closed over, so that all lengths share one program.
-        share = jnp.float32(share)
-        one = functools.partial(run, problem, name, share=share, setting=setting)
-        return nj.sweep(one, jax.random.key(2), SEEDS)
-
+    sweep = functools.partial(runs, problem, name, setting, seed=2)
     found = [errors(problem, sweep(share)) for share in SHARES]
     whole = (seconds(lambda: sweep(1)) - seconds(lambda: sweep(0))) / SEEDS
     for share, error in zip(SHARES, found, strict=True):

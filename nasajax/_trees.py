@@ -62,16 +62,17 @@ def toward(a: Tree, b: Tree, weight: Scalar) -> Tree:
     return add(a, scale(weight, sub(b, a)))
 
 
-def accrue(a: Tree, change: Tree, residue: Tree) -> tuple[Tree, Tree]:
-    """a + change, and what rounding lost, to be the next call's `residue` unless that is None.
+def accrue(a: Tree, change: Tree, residue: Tree, lead: Scalar = None) -> tuple[Tree, Tree]:
+    """a + change, and what is still owed to it, to be the next call's `residue` unless that is None.
 
     Late in a run, changes fall below float32's resolution, and would otherwise be lost whole.
+    With `lead` the result overshoots by that many changes, which the next call takes back.
     """
     if residue is None:
         return add(a, change), None
-    change = add(change, residue)
-    new = add(a, change)
-    return new, sub(change, sub(new, a))
+    owed = add(change, residue)
+    new = add(a, owed if lead is None else add(owed, scale(lead, change)))
+    return new, sub(owed, sub(new, a))
 
 
 def once(a: Tree) -> Tree:

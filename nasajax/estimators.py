@@ -62,6 +62,11 @@ class Estimator(Node):
     momentum = True  # Whether z averages the sampled gradients.
     recursive = False  # Whether it must, even ahead of an optimizer.
 
+    @property
+    def late(self) -> bool:
+        """Whether it samples the gradient at the old x."""
+        return False
+
     def check(self, chain: Chain) -> None:
         """Raises if a level cannot serve what is declared."""
         for i, link in enumerate(chain.links if self.draws > 1 else ()):
@@ -116,6 +121,10 @@ class MovingAverage(Estimator):
 
     def __init__(self, linearized: bool) -> None:
         self.linearized, self.ahead, self.outermost = linearized, False, True
+
+    @property
+    def late(self) -> bool:
+        return not self.ahead
 
     def configured(self, *, ahead: bool, outermost: bool) -> Estimator:
         return self.replace(ahead=ahead, outermost=outermost)

@@ -201,15 +201,17 @@ class Iteration(Node):
         else:
             changes, sampled = track(*samples)
 
-        gradient = sampled.gradient
-        gradient = gradient if scale is None else tuning.clip(scale, gradient, inputs.age)
+        gradient, shift = sampled.gradient, sampled.shift
+        if scale is not None:
+            gradient, shift = (tuning.clip(scale, v, inputs.age) for v in (gradient, shift))
         rate = clock.tau
         if not self.averaged:
             rate = jnp.where(inputs.age < 0, rate, 1)
             if inputs.weight is not None:  # With no average to weigh it in, weigh the sample.
                 gradient = _trees.scale(jnp.where(inputs.age < 0, 1, inputs.weight), gradient)
-        change = Plain().change(old.gradient, gradient, rate, sampled.shift)
-        z, lost = _trees.accrue(old.gradient, change, state.residues.z)
+        change = Plain().change(old.gradient, gradient, rate, shift)
+        lead = tuning.lead(rate, inputs.age) if scale is not None and self.estimator.late else None
+        z, lost = _trees.accrue(old.gradient, change, state.residues.z, lead)
         values, residues = zip(*self._changed(state, changes), strict=True)
         estimate = Estimate(values[:-1], values[-1], z if _trees.large(z) else once(z))
         if scale is not None:

@@ -91,6 +91,15 @@ def clip(scale: Scale, gradient: Tree, age: Scalar) -> Tree:
     return _trees.scale(shrinkage(gradient, bound), gradient)
 
 
+def lead(rate: Scalar, age: Scalar) -> Scalar:
+    """How many steps ahead to extrapolate z, which is an average at that `rate`.
+
+    A sample reaches x one step late, and that delay is what sets x swinging once the step size
+    passes 1 / h. Leading z cancels it, so flat directions can move far faster than steep ones allow.
+    """
+    return jnp.where(age < 0, 0, 1.5 * (1 - rate))
+
+
 def adapt(
     old: Scale,
     x: Tree,
@@ -114,7 +123,7 @@ def adapt(
     ragged = None if old.ragged is None else old.ragged.after(dx, tau, old.beta, memory)
     now = _trees.square(dx if ragged is None else ragged.velocity) / tau**2
     speed = _trees.toward(old.speed, now, tau / 2)
-    lag = _trees.scale(1 - 6 / (memory - 9), _trees.add(old.lag, dx))
+    lag = _trees.scale(1 - 5 / (memory - 9), _trees.add(old.lag, dx))
     # Once x slows, the way that it came says nothing of where it is, so forget it.
     distance = jnp.minimum(size := _trees.square(lag), 2.5 * time * (speed + now / 3))
     lag = _trees.scale(jnp.where(size > 0, jnp.sqrt(distance / size), 1), lag)
@@ -130,8 +139,9 @@ def adapt(
     beta = jnp.sqrt(settle * force) / jnp.sqrt(spread)
     beta = jnp.where((beta > 0) & jnp.isfinite(beta), beta, old.beta)
     # Where F is flat x never settles, and the step would grow for ever. Only drift may raise it,
-    # after the first steps, which are too few to show drift.
-    drifting = (distance * old.beta**2 > time * force / 4) | (age < 64)
+    # after the first steps, which are too few to show drift. Noise alone gives about a fifth of
+    # time * force, by the 5 in the lag's decay, and a threshold below that sends runs away.
+    drifting = (distance * old.beta**2 > 0.3 * time * force) | (age < 64)
     stride = jnp.where(warm, tau / beta, jnp.maximum(old.stride, drifting * tau / beta))
     beta = jnp.maximum(beta, tau / (2.5 * stride))
     beta = beta if ragged is None else jnp.maximum(beta, tau * ragged.stiffness)
