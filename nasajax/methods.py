@@ -169,7 +169,7 @@ def nested_spider(
       tau, beta: only their ratio matters.
       period: the steps between restarts. By default they come at the square numbers.
       restart: the draws in a restart. By default four for each step until the next.
-      radius: the longest move. By default the mean length of the last ten or so.
+      radius: the longest move. By default their mean length over about one period.
     """
     counts = (("period", period), ("restart", restart))
     sizes = (None if n is None else np.int32(_inputs.count(n, name)) for name, n in counts)

@@ -87,7 +87,11 @@ class Normalised(Gradient):
     def move(self, at: Position, z: Tree, tau: Scalar, beta: Scalar, k: Scalar) -> Position:
         u, residue, (found, _) = super().move(at, z, tau, beta, k)
         length = jnp.sqrt(_trees.square(_trees.sub(u, at.x)))
-        usual = _trees.toward(at.state[1], length, 1 / jnp.clip(k + 1, 1, 10))
+        # A stale estimate makes long steps until the next restart, some 2√k steps on. If those
+        # could soon widen the radius, it would not hold them.
+        usual, memory = at.state[1], jnp.maximum(2 * jnp.sqrt(jnp.maximum(k, 0)), 10)
+        tamed = jnp.where((k > 0) & (usual > 0), jnp.minimum(length, 3 * usual), length)
+        usual = _trees.toward(usual, tamed, 1 / jnp.clip(k + 1, 1, memory))
         radius = usual if self.radius is None else self.radius
         share = jnp.where(length > radius, radius / length, 1)
         return Position(_trees.toward(at.x, u, share), residue, (found, usual))

@@ -115,9 +115,9 @@ def adapt(
     memory = jnp.maximum(age + 16, 11 / tau)  # In steps.
     time = memory * tau
     # The time to forget: ever more of it in the run, which is what averaging needs.
-    settle = 0.4 + 0.08 * jnp.sqrt(time * jnp.sqrt(time))
+    # With no momentum one wild sample goes straight in, so steps are shorter.
+    settle = 0.4 + (0.08 if old.ragged is None else 0.32) * jnp.sqrt(time * jnp.sqrt(time))
     settle += (delay + 1) ** 2 / 2 if delay else 0  # Slower than the swings that a delay causes.
-    settle *= 1 if old.ragged is None else 3  # With no momentum, one wild sample goes straight in.
     rate = jnp.where(warm, tau, 12 / (memory + 8))
 
     ragged = None if old.ragged is None else old.ragged.after(dx, tau, old.beta, memory)
