@@ -1,6 +1,6 @@
 """Every method on the same problems, with the same samples and the same tuning budget.
 
-Each is tuned on 4 seeds over one grid, and scored on 16 fresh ones by the mean of F - min F.
+Each is tuned over 96 settings, and scored on 32 fresh seeds by the mean of F - min F.
 """
 
 import argparse
@@ -17,10 +17,10 @@ from scipy.stats import qmc
 
 import nasajax as nj
 from experiments import entropic, references, varied
-from experiments.common import RESULTS, market, save, seconds, show, sp500
+from experiments.common import RESULTS, best_of, market, save, show, sp500
 from experiments.varied import Problem
 
-DRAWS, SEEDS, SHARES = 16_000, 32, np.geomspace(1 / 32, 1, 6)
+SEEDS, SHARES = 32, np.geomspace(1 / 32, 1, 6)
 # The draws of each level in a step, restarts included, and the evaluations of each.
 METHODS = {
     "linasa": (nj.linasa, 1, 1),
@@ -93,10 +93,10 @@ def errors(problem, points):
     return varied.mean_error(problem, points[..., None, :])
 
 
-def run(problem, name, key, share, setting=None):
+def run(problem, name, key, draws, setting=None):
     """`setting` is the first tau, the power of its decay, and beta."""
-    make, draws, _ = METHODS[name]
-    steps, options = (share * DRAWS / draws).astype(int), {"method": make()}
+    make, each, _ = METHODS[name]
+    steps, options = draws // each, {"method": make()}
     if setting is not None:
         first, power, beta = jnp.asarray(setting)
 
@@ -120,9 +120,9 @@ def run(problem, name, key, share, setting=None):
     return found.params
 
 
-def tune(problem, name):
-    """A wide grid, then a search about its best, then a play-off that a lucky setting would lose."""
-    one = functools.partial(run, problem, name, share=np.float32(1))
+def tune(problem, name, draws):
+    """A wide grid, a search about its best, and a play-off that a lucky setting would lose."""
+    one = functools.partial(run, problem, name, draws=jnp.int32(draws))
 
     def tried(grid):
         return errors(problem, nj.sweep(one, jax.random.key(1), 4, setting=grid)).mean(-1)
@@ -134,28 +134,31 @@ def tune(problem, name):
     a, b, c = 2 * qmc.Halton(3, rng=0).random(len(wide)).T - 1
     near = np.clip(np.c_[first * 4**a, power + 0.25 * b, beta * 4 ** (a + c)], 0, [1, 1, np.inf])
     finalists = np.r_[wide[found.argsort()[:2]], near[tried(near).argsort()[:2]]]
-    return min(finalists, key=lambda one: errors(problem, runs(problem, name, one, 1, 3)).mean())
+    return min(
+        finalists, key=lambda one: errors(problem, runs(problem, name, one, draws, 3)).mean()
+    )
 
 
-def runs(problem, name, setting, share, seed):
-    # The setting and the share are closed over, so that all of them share one program.
-    one = functools.partial(run, problem, name, share=jnp.float32(share), setting=setting)
+def runs(problem, name, setting, draws, seed):
+    # The setting and the draws are closed over, so that all of them share one program.
+    one = functools.partial(run, problem, name, draws=jnp.int32(draws), setting=setting)
     return nj.sweep(one, jax.random.key(seed), SEEDS)
 
 
-def score(problem, name, setting):
-    """A row for each share of the samples. The time is a run's share of one compiled sweep's."""
+def score(problem, name, setting, draws):
+    """A row for each share of the draws. The time is a run's share of one compiled sweep's."""
     sweep = functools.partial(runs, problem, name, setting, seed=2)
-    found = [errors(problem, sweep(share)) for share in SHARES]
-    whole = (seconds(lambda: sweep(1)) - seconds(lambda: sweep(0))) / SEEDS
+    found = [errors(problem, sweep(round(share * draws))) for share in SHARES]
+    whole = (best_of(lambda: sweep(draws), 2) - best_of(lambda: sweep(0), 2)) / SEEDS
     for share, error in zip(SHARES, found, strict=True):
         low, high = np.quantile(np.minimum(error, 1e30), [0.25, 0.75])
         yield {
-            "draws": share * DRAWS,
+            "draws": round(share * draws),
             "seconds": share * whole,
             "error": error.mean(),
             "low": low,
             "high": high,
+            "setting": setting,
         }
 
 
@@ -181,33 +184,42 @@ def plot(table):
     save(figure, "compare.png")
 
 
+def report(table):
+    last = table[table.draws == table.draws.max()].set_index(["tuning", "method", "problem"])
+    error, seconds = last.error.unstack(), last.seconds.unstack()
+    # Tuning would keep a rival's defaults, where nothing that it tried did better.
+    best = error.drop(("default", "linasa")).min()
+    for tuning in ("default", "tuned"):
+        show(f"Error over the best rival's, {tuning}", error.loc[tuning] / best)
+    ours = ("default", "linasa")
+    show("Time for those draws, over the default's", seconds / seconds.loc[ours])
+    calls = pd.Series({name: calls / draws for name, (_, draws, calls) in METHODS.items()})
+    each = seconds.loc["tuned"].div(calls, axis=0)
+    show("Time for an evaluation of the levels, over LiNASA's", each / each.loc["linasa"])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=pathlib.Path, help="a folder with french49.csv")
+    parser.add_argument("--draws", type=int, default=16_000, help="of each level, in a run")
     parser.add_argument("only", nargs="*", help=", ".join(problems(None)))
     args, rows = parser.parse_args(), []
+    if unknown := set(args.only) - set(problems(None)):
+        parser.error(f"no such problem: {', '.join(unknown)}")
+    RESULTS.mkdir(exist_ok=True)
     for title, make in problems(args.data).items():
         if title in args.only or not args.only:
             problem = make()
-            print(title, flush=True)
+            floor = problem.floor and f": an exact fit would leave {problem.floor / args.draws:.3g}"
+            print(title + (floor or ""), flush=True)
             for name in METHODS:
-                for tuning, setting in (("default", None), ("tuned", tune(problem, name))):
+                settings = {"default": None, "tuned": tune(problem, name, args.draws)}
+                for tuning, setting in settings.items():
                     labels = {"problem": title, "method": name, "tuning": tuning}
-                    rows += [labels | row for row in score(problem, name, setting)]
-    table = pd.DataFrame(rows)
-    plot(table)
-    table.to_csv(RESULTS / "compare.csv", index=False)
-
-    last = table[table.draws == DRAWS].set_index(["tuning", "method", "problem"])
-    error = last.error.unstack()
-    for tuning in ("default", "tuned"):
-        show(
-            f"Error over the best tuned method's, {tuning}",
-            error.loc[tuning] / error.loc["tuned"].min(),
-        )
-    calls = pd.Series({name: calls / draws for name, (_, draws, calls) in METHODS.items()})
-    each = last.seconds["tuned"].unstack().div(calls, axis=0)
-    show("Time for an evaluation of the levels, over LiNASA's", each / each.loc["linasa"])
+                    rows += [labels | row for row in score(problem, name, setting, args.draws)]
+            pd.DataFrame(rows).to_csv(RESULTS / "compare.csv", index=False)
+    plot(pd.DataFrame(rows))
+    report(pd.DataFrame(rows))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Varied problems with known optima. Only `far_start` had a part in fitting the defaults."""
+"""Varied problems with known optima. The defaults were fitted with four of them in view.
+
+Those are `far_start`, `ill_conditioned`, `deep` and `meta_learning`.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +20,7 @@ class Problem(NamedTuple):
     error: Callable  # F - min F, in NumPy, for one point.
     curvature: float  # Roughly; a tuning grid for beta is centred here.
     constraint: Any = None
+    floor: float | None = None  # The draws times the mean error of an exact fit to them.
 
 
 def normal(*shape):
@@ -155,7 +159,13 @@ def meta_learning():
         ),
         nj.level(lambda x, y, _: jnp.sum(jnp.logaddexp(y - centres, centres - y))),
     ]
-    return Problem(levels, np.full(4, -3.0), above_minimum(objective, np.ones(4)), 1.0)
+    # The delta method, for each parameter alone: the gradient's variance over twice the curvature.
+    away, shrink = optimize.minimize(objective, np.ones(4)).x - centres, 1 - 0.3 * slopes
+    slope = np.tanh(shrink * away)
+    bend = shrink * (1 - slope**2)
+    variance = 0.09 * ((slope + bend * away) ** 2 + 4 * bend**2 * (1 + slopes**2))
+    floor = np.sum(variance.sum(0) / (shrink * bend).sum(0)) / 2
+    return Problem(levels, np.full(4, -3.0), above_minimum(objective, np.ones(4)), 1.0, floor=floor)
 
 
 PROBLEMS = (

@@ -63,7 +63,7 @@ def toward(a: Tree, b: Tree, weight: Scalar) -> Tree:
 
 
 def accrue(a: Tree, change: Tree, residue: Tree, lead: Scalar = None) -> tuple[Tree, Tree]:
-    """a + change, and what is still owed to it, to be the next call's `residue` unless that is None.
+    """a + change, and what it is still owed, to be the next call's `residue` unless that is None.
 
     Late in a run, changes fall below float32's resolution, and would otherwise be lost whole.
     With `lead` the result overshoots by that many changes, which the next call takes back.

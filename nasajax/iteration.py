@@ -27,7 +27,7 @@ PATIENCE = 10  # Non-finite steps in a row that mean a broken run rather than a 
 
 
 class Residues(NamedTuple):
-    """What rounding has kept from each, for `accrue`. Training and large runs keep only w's."""
+    """What `accrue` still owes to each. Training and large runs keep only w's, so never lead z."""
 
     x: Tree
     w: tuple[Tree, ...]  # For every level.

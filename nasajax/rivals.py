@@ -121,6 +121,11 @@ class Spider(TwoDraws):
     def start(self, chain: Chain, x: Tree) -> Jacobians:
         if chain.links[0].state is not None:
             raise ValueError("nested_spider cannot carry a model_state. storm() can.")
+        if chain.consumed:
+            raise ValueError(
+                "nested_spider replays the samples of a restart, which an iterator cannot do. "
+                "Stream the table itself, or use storm()."
+            )
         shapes = [
             (_trees.size(link.result), _trees.size((x, y))) if link.sampler.size else None
             for link, y in zip(chain.links, (None, *chain.shapes), strict=False)

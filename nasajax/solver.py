@@ -96,6 +96,10 @@ def solve(
         None if tol is None else Tolerance(_inputs.positive(tol, "tol"), region, optimizer is None)
     )
     quantile = None if confidence is None else intervals.t_quantile(confidence, intervals.PAIRS)
+    if confidence is not None and iteration.chain.consumed:
+        raise ValueError(
+            "confidence replays each sample, which an iterator cannot do. Stream the table itself."
+        )
     dependent = iteration.chain.markov or isinstance(iteration.estimator, Spider)
     if confidence is not None and (dependent or output == "random"):
         raise ValueError(

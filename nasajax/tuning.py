@@ -95,7 +95,7 @@ def lead(rate: Scalar, age: Scalar) -> Scalar:
     """How many steps ahead to extrapolate z, which is an average at that `rate`.
 
     A sample reaches x one step late, and that delay is what sets x swinging once the step size
-    passes 1 / h. Leading z cancels it, so flat directions can move far faster than steep ones allow.
+    passes 1 / h. Leading z cancels it, so steep directions no longer hold back flat ones.
     """
     return jnp.where(age < 0, 0, 1.5 * (1 - rate))
 

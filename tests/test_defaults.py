@@ -37,6 +37,15 @@ def test_varied_problems_are_solved(make):
 
     error = varied.mean_error(problem, nj.sweep(run, KEY, 8))
     assert error < 0.01 * min(problem.error(problem.start), 1)
+    assert problem.floor is None or 0.7 < 10_000 * error / problem.floor < 2
+
+
+def test_flat_directions_outrun_gradient_descent():
+    curvatures, steps = np.geomspace(1, 1e-4, 5), 3000
+    levels = [nj.level(lambda x, *_: curvatures @ (x - 1) ** 2 / 2)]
+    left = 1 - nj.solve(levels, np.zeros(5), KEY, steps).params[-1]
+    # Its step cannot pass 2, or the steepest direction would blow up.
+    assert abs(left) < (1 - 2 * curvatures[-1]) ** steps / 2
 
 
 @pytest.mark.parametrize("tau", [1.0, 0.1, 0.001])

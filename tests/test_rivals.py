@@ -7,6 +7,7 @@ import pytest
 from jax.experimental import io_callback
 
 import nasajax as nj
+from experiments import compare
 from nasajax import expectation
 from nasajax.binding import bind
 from tests.common import KEY, START, bowl, noise
@@ -136,6 +137,17 @@ def test_intervals_cover_where_z_is_no_average():
     assert 0.82 < np.mean((lower < 0) & (upper > 0)) < 0.99
     with pytest.raises(ValueError, match="nested_spider lack"):
         nj.solve(levels, START, KEY, 1, method=nj.nested_spider(), confidence=0.9)
+
+
+@pytest.mark.parametrize("method", [nj.storm(), nj.nested_spider()], ids=["storm", "spider"])
+def test_wild_samples_throw_no_run_off(method):
+    with jax.enable_x64(False):
+        problem = compare.entropic_risk()
+
+        def run(key):
+            return nj.solve(problem.levels, problem.start, key, 4000, method=method).params
+
+        assert compare.errors(problem, nj.sweep(run, jax.random.key(2), 32)).max() < 0.5
 
 
 def counter(x, _, key):

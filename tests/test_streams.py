@@ -47,6 +47,9 @@ def test_an_iterator_gives_one_batch_to_each_step(tmp_path):
     assert next(counter) == 1016
     with pytest.raises(ValueError, match="iterator's place"):
         fit(nj.stream(batches), checkpoint=tmp_path)
+    for options in ({"confidence": 0.9}, {"method": nj.nested_spider()}):
+        with pytest.raises(ValueError, match="an iterator cannot"):
+            fit(nj.stream(batches), **options)
     with pytest.raises(ValueError, match="size of a batch"):
         nj.stream(jnp.ones((4, 3)))
 
