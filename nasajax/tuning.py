@@ -114,9 +114,10 @@ def adapt(
     warm, tau = age < 0, jnp.maximum(tau, 1e-9)
     memory = jnp.maximum(age + 16, 11 / tau)  # In steps.
     time = memory * tau
+    # With no momentum one wild sample goes straight in, so steps are shorter, once they have grown.
+    caution = 0.08 + (0 if old.ragged is None else 0.28 * memory / (memory + 300))
     # The time to forget: ever more of it in the run, which is what averaging needs.
-    # With no momentum one wild sample goes straight in, so steps are shorter.
-    settle = 0.4 + (0.08 if old.ragged is None else 0.32) * jnp.sqrt(time * jnp.sqrt(time))
+    settle = 0.4 + caution * jnp.sqrt(time * jnp.sqrt(time))
     settle += (delay + 1) ** 2 / 2 if delay else 0  # Slower than the swings that a delay causes.
     rate = jnp.where(warm, tau, 12 / (memory + 8))
 
@@ -144,9 +145,12 @@ def adapt(
     drifting = (distance * old.beta**2 > 0.3 * time * force) | (age < 64)
     stride = jnp.where(warm, tau / beta, jnp.maximum(old.stride, drifting * tau / beta))
     beta = jnp.maximum(beta, tau / (2.5 * stride))
-    beta = beta if ragged is None else jnp.maximum(beta, tau * ragged.stiffness)
+    z = estimate.gradient
+    if ragged is not None:
+        beta = jnp.maximum(beta, tau * ragged.stiffness)
+        z = _trees.scale(old.beta / tau, ragged.velocity)  # One tiny sample would cause a leap.
     # One wild sample in the warm-up can leave steps too small to change x, and so to be measured.
-    visible = tau * _beta_at_rounding(x, estimate.gradient)
+    visible = tau * _beta_at_rounding(x, z)
     beta = jnp.where((age < 512) & (visible > 0), jnp.minimum(beta, visible), beta)
     return _trees.cast(
         Scale(beta, lag, spread, force, speed, power, stride, 0.4 * time * speed, ragged), old

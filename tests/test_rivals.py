@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.experimental import io_callback
 
@@ -15,7 +16,7 @@ from tests.test_transcription import LOWER, UPPER, WARM_UP, X0, Problem
 
 pytestmark = pytest.mark.usefixtures("x64")
 TAU, BETA, STEPS, DEPTH = 0.1, 1.5, 30, 3
-PERIOD, RESTART, RADIUS = 7, 5, 0.03
+PERIOD, RESTART, RADIUS, RATE = 7, 5, 0.03, 0.02
 PROBLEM, NOISE = Problem(DEPTH), 0.3 * np.random.default_rng(0).normal(size=(50, 3))
 
 
@@ -67,13 +68,27 @@ def gradient(x, w, draw):
     )
 
 
-def transcribed(name, samples):
+def frank_wolfe(x, target, calls):
+    for _ in range(calls):
+        edge = np.where(x < target, UPPER, LOWER) - x
+        x = x + np.clip((target - x) @ edge / (edge @ edge), 0, 1) * edge
+    return x
+
+
+def transcribed(name, step, samples):
     x, z, w, held = X0, 0.0, [0.0] * DEPTH, [0.0] * DEPTH
+    mean = square = 0.0
     for j, ((first, second), restarts) in enumerate(samples):
         k = j - WARM_UP
         b, moved = (2 / (j + 2), x) if k < 0 else (TAU, np.clip(x - TAU / BETA * z, LOWER, UPPER))
         if name == "storm" and k >= 0:
             moved = x + TAU * (np.clip(x - z / BETA, LOWER, UPPER) - x)
+        if step == "icg" and k >= 0:
+            moved = x + TAU * (frank_wolfe(x, x - z / BETA, int(np.ceil((k + 1) ** 0.5))) - x)
+        if step == "adam" and k >= 0:
+            mean, square = 0.9 * mean + 0.1 * z, 0.999 * square + 0.001 * z**2
+            size = np.sqrt(square / (1 - 0.999 ** (k + 1))) + 1e-8
+            moved = np.clip(x - RATE * mean / (1 - 0.9 ** (k + 1)) / size, LOWER, UPPER)
         if name == "nested_spider":
             moved = x + (moved - x) * RADIUS / max(np.linalg.norm(moved - x), RADIUS)
 
@@ -113,14 +128,26 @@ def transcribed(name, samples):
     return x, *w[:-1], z
 
 
-@pytest.mark.parametrize("name", ["tscgd", "scsc", "storm", "nested_spider"])
-def test_each_follows_its_rule(name, samples):
-    spider = name == "nested_spider"
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [(name, "own") for name in ("tscgd", "scsc", "storm", "nested_spider")]
+    + [("scsc", "adam"), ("storm", "icg")],
+)
+def test_each_follows_its_rule(name, step, samples):
+    spider, box = name == "nested_spider", nj.sets.Box(LOWER, UPPER)
     options = {"period": PERIOD, "restart": RESTART, "radius": RADIUS} if spider else {}
-    method, box = getattr(nj, name)(TAU, BETA, **options), nj.sets.Box(LOWER, UPPER)
-    found = nj.solve(levels(), X0, KEY, STEPS, method=method, constraint=box, output="last")
+    found = nj.solve(
+        levels(),
+        X0,
+        KEY,
+        STEPS,
+        method=getattr(nj, name)(TAU, None if step == "adam" else BETA, **options),
+        constraint=nj.icg(box, tol=0) if step == "icg" else box,
+        optimizer=optax.adam(RATE) if step == "adam" else None,
+        output="last",
+    )
     ours = found.params, *found.state.iterate.estimate.values, found.gradient
-    for a, b in zip(ours, transcribed(name, samples), strict=True):
+    for a, b in zip(ours, transcribed(name, step, samples), strict=True):
         np.testing.assert_allclose(a, b, rtol=0, atol=1e-10)
     assert np.abs(found.params - X0).max() > 0.01 and found.params.dtype == np.float64
     restarts = spider * RESTART * (WARM_UP + 5)

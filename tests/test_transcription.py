@@ -60,15 +60,15 @@ class Problem:
 
         return [make(i) for i in range(self.depth)]
 
-    def run(self, samples, tau, beta, linearized, batch, warm_up, steps=STEPS):
+    def run(self, samples, tau, beta, name, batch, warm_up):
         x, z, w = X0, 0.0, [0.0] * self.depth
-        for j in range(warm_up + steps):
+        for j in range(warm_up + STEPS):
             k = j - warm_up
             t = 2 / (j + 2) if k < 0 else tau(k)
             dx = 0 * x if k < 0 else t * (np.clip(x - z / beta, LOWER, UPPER) - x)
             g, jx, jy = [], [], []
             for i in range(self.depth):
-                y = None if i == 0 else (g if j == 0 else w)[i - 1]
+                y = None if i == 0 else (g if j == 0 or name == "plug_in" else w)[i - 1]
                 es = samples[i][j * batch : (j + 1) * batch]
                 g.append(np.mean([self.value(i, x, y, e, np) for e in es], 0))
                 pairs = [self.jacobians(i, x, y, e, np) for e in es]
@@ -81,13 +81,13 @@ class Problem:
             new = []
             for i in range(self.depth):
                 new.append((1 - t) * w[i] + t * g[i])
-                if linearized and j > 0:
+                if name == "linasa" and j > 0:
                     new[i] = new[i] + jx[i] @ dx + (jy[i] @ (new[i - 1] - w[i - 1]) if i else 0)
             x, w = x + dx, new
         return x, w, z
 
 
-def check(problem, kind, method, tau, linearized, batch):
+def check(problem, kind, method, tau, name, batch):
     box = nj.sets.Box(LOWER, UPPER)
     options = {"output": "last", "record": "values"}
     found = nj.solve(problem.levels(kind), X0, KEY, STEPS, method=method, constraint=box, **options)
@@ -95,7 +95,7 @@ def check(problem, kind, method, tau, linearized, batch):
     # The warm-up ends a block of steps whose first part is masked off.
     masked = (len(problem.seen[0]) // batch // 2 - WARM_UP) * batch
     samples = [seen[masked:] for seen in problem.seen]
-    x, w, z = problem.run(samples, tau, 1.5, linearized, batch, WARM_UP)
+    x, w, z = problem.run(samples, tau, 1.5, name, batch, WARM_UP)
     assert np.abs(x - X0).max() > 0.01
     ours = (found.params, [v[-1] for v in found.history["values"]], found.objective, found.gradient)
     for a, b in zip(jax.tree.leaves(ours), [x, *w, z], strict=True):
@@ -104,7 +104,7 @@ def check(problem, kind, method, tau, linearized, batch):
 
 @pytest.mark.parametrize("depth", [1, 2, 3, 6])
 def test_linasa(depth):
-    check(Problem(depth), "autodiff", nj.linasa(0.1, 1.5), lambda k: 0.1, True, 1)
+    check(Problem(depth), "autodiff", nj.linasa(0.1, 1.5), lambda k: 0.1, "linasa", 1)
 
 
 @pytest.mark.parametrize(("depth", "batch"), [(1, 1), (2, 3), (3, 1), (6, 2)])
@@ -112,21 +112,25 @@ def test_nasa_with_a_schedule(depth, batch):
     def tau(k):
         return 0.5 / (k + 1.0) ** 0.5
 
-    check(Problem(depth), "autodiff", nj.nasa(tau, 1.5, batch), tau, False, batch)
+    check(Problem(depth), "autodiff", nj.nasa(tau, 1.5, batch), tau, "nasa", batch)
+
+
+def test_plug_in():
+    check(Problem(3), "autodiff", nj.plug_in(0.1, 1.5), lambda k: 0.1, "plug_in", 1)
 
 
 @pytest.mark.parametrize("kind", ["dense", "matrix-free"])
 def test_hand_written_jacobians(kind):
-    check(Problem(3), kind, nj.linasa(0.1, 1.5), lambda k: 0.1, True, 1)
+    check(Problem(3), kind, nj.linasa(0.1, 1.5), lambda k: 0.1, "linasa", 1)
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3, 6])
-@pytest.mark.parametrize("linearized", [True, False])
-def test_the_optax_form(depth, linearized):
+@pytest.mark.parametrize("name", ["linasa", "nasa"])
+def test_the_optax_form(depth, name):
     problem = Problem(depth)
     samples = 0.3 * np.random.default_rng(0).normal(size=(depth, STEPS + 1, DIM))
     levels = [nj.level(lambda *a, i=i: problem.value(i, *a, jnp)) for i in range(depth)]
-    method = (nj.linasa if linearized else nj.nasa)(0.1, 1.5)
+    method = getattr(nj, name)(0.1, 1.5)
     tx = nj.as_optax(
         levels, method, constraint=nj.sets.Box(LOWER, UPPER), example=list(samples[:, 0])
     )
@@ -136,6 +140,6 @@ def test_the_optax_form(depth, linearized):
         return (optax.apply_updates(carry[0], updates), state), carry[0]
 
     (_, state), path = jax.lax.scan(step, (X0, tx.init(X0)), samples.swapaxes(0, 1))
-    x, w, z = problem.run(samples, lambda k: 0.1, 1.5, linearized, 1, warm_up=1)
+    x, w, z = problem.run(samples, lambda k: 0.1, 1.5, name, 1, warm_up=1)
     for a, b in zip(jax.tree.leaves((path[-1], state.estimate)), [x, *w, z], strict=True):
         np.testing.assert_allclose(a, b, rtol=0, atol=1e-10)
