@@ -40,14 +40,21 @@ _LEAST_LANES, _LONGEST_IN_LANES = 8, 24
 Loop = Callable[..., Tree]
 
 
+def _worked_on(equation: Any) -> list[Any]:
+    """The shapes and dtypes of the arrays whose size matters."""
+    name = equation.primitive.name
+    if name not in _PLAIN | _LOOKUPS:
+        return []
+    return [a.aval for a in equation.outvars + ([] if name in _LOOKUPS else equation.invars)]
+
+
 def _fits(equation: Any) -> bool:
     name = equation.primitive.name
     if name in _CONTROL or name == "transpose":  # vmap transposes a whole block of draws.
         return not equation.effects
     if name not in _PLAIN | _LOOKUPS:
         return False
-    atoms = equation.outvars + ([] if name in _LOOKUPS else equation.invars)
-    for aval in (atom.aval for atom in atoms):
+    for aval in _worked_on(equation):
         narrow = jnp.issubdtype(aval.dtype, jnp.floating) and aval.dtype.itemsize < 4
         if narrow or math.prod(aval.shape) > _MAX_ELEMENTS:
             return False
@@ -89,11 +96,11 @@ def scan(
         shapes = map(one, (fixed, carry, rows), batched, (0, 0, 1))
         jaxpr = traced_once.trace(*shapes).jaxpr.jaxpr
         longest = max(math.prod(var.aval.shape) for var in jaxpr.outvars)
-        if (
-            width < _LEAST_LANES
-            or longest > _LONGEST_IN_LANES
-            or not all(map(_fits, equations(jaxpr)))
-        ):
+        fits = all(map(_fits, equations(jaxpr)))
+        largest = max(math.prod(a.shape) for e in equations(jaxpr) for a in _worked_on(e))
+        if fits and _LEAST_LANES <= (room := _MAX_ELEMENTS // largest) < width:
+            return _in_groups(batch, room, width, batched, fixed, carry, rows)
+        if width < _LEAST_LANES or longest > _LONGEST_IN_LANES or not fits:
             return _vmapped(_scanned(traced_once), width, batched, fixed, carry, rows)
 
         def last(a: jax.Array, own: bool) -> jax.Array:
@@ -110,6 +117,18 @@ def scan(
         return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), results)
 
     return _fused_if_it_fits(_scanned(traced_once), unsharded, batch)(fixed, carry, rows)
+
+
+def _in_groups(batch: Any, room: int, width: int, batched: Tree, *args: Tree) -> Tree:
+    """Takes the runs `room` or fewer at a time, since all together would be too large to fuse."""
+    size = math.ceil(width / math.ceil(width / room))
+    runs = jnp.minimum(jnp.arange(math.ceil(width / size) * size), width - 1).reshape(-1, size)
+
+    def group(index: jax.Array) -> Tree:
+        own = jax.tree.map(lambda a, mapped: a[index] if mapped else a, list(args), list(batched))
+        return batch(size, batched, *own)
+
+    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:width], jax.lax.map(group, runs))
 
 
 def _scanned(step: Callable[..., Tree]) -> Loop:

@@ -165,8 +165,8 @@ class PlugIn(MovingAverage):
         return super().track(chain, old, move._replace(clock=clock), *samples)
 
 
-def in_every_role(chain: Chain, samples: Tree) -> Tree:
-    """Stacks rotations of the samples among the levels that share a sampler.
+def in_every_role(chain: Chain, samples: Tree) -> list[Tree]:
+    """Rotations of the samples among the levels that share a sampler.
 
     Those samples are independent and alike, so each rotation is as valid a draw as the first.
     """
@@ -175,4 +175,4 @@ def in_every_role(chain: Chain, samples: Tree) -> Tree:
     for group in chain.twins:
         for place, i in enumerate(group):
             stacks[i] = [samples[group[(place + turn) % len(group)]] for turn in range(roles)]
-    return tuple(jax.tree.map(lambda *turns: jnp.stack(turns), *stack) for stack in stacks)
+    return list(zip(*stacks, strict=True))

@@ -196,8 +196,9 @@ class Iteration(Node):
 
         track = functools.partial(self.estimator.track, self.chain, old, move)
         if self.reuse:
-            roles = estimators.in_every_role(self.chain, *samples)
-            changes, sampled = _trees.mean(jax.vmap(track)(roles))
+            # A loop, as vmap would turn products by a vector into slower ones by a matrix.
+            turns = map(track, estimators.in_every_role(self.chain, *samples))
+            changes, sampled = jax.tree.map(lambda *all_: sum(all_) / len(all_), *turns)
         else:
             changes, sampled = track(*samples)
 

@@ -44,8 +44,9 @@ def test_it_converges_at_its_defaults_resumes_exactly_and_compiles_once(name, co
     chex.assert_trees_all_equal_dtypes(whole.params, START)
     rest = run(name, KEY, 7001, state=run(name, KEY, 999).state)
     chex.assert_trees_all_equal(rest.state, whole.state)
+    other = jax.random.key(1)
     with compilations() as seen:
-        run(name, jax.random.key(1), 500, sigma=0.1)
+        run(name, other, 500, sigma=0.1)
     assert not seen
 
 
@@ -69,4 +70,6 @@ def test_it_converges_as_an_optax_transformation(name):
         return (optax.apply_updates(carry[0], updates), state), carry[0]
 
     path = jax.lax.scan(step, (START, tx.init(START)), jax.random.split(KEY, 8000))[1]
-    chex.assert_trees_all_close(jax.tree.map(lambda a: np.mean(a[4000:], 0), path), expected, atol=0.04)
+    chex.assert_trees_all_close(
+        jax.tree.map(lambda a: np.mean(a[4000:], 0), path), expected, atol=0.04
+    )

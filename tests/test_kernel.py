@@ -64,15 +64,16 @@ def test_only_loops_that_fit_are_fused_and_results_are_unchanged(name, monkeypat
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only CPU loops are fused")
 def test_the_choice_is_made_again_under_vmap():
-    def run(key):
+    def runs(assets):
+        levels, start = written_out(returns(assets=assets), 1), np.full(assets, 1 / assets)
         options = {"method": FIXED, "constraint": nj.sets.Simplex()}
-        return nj.solve(
-            written_out(returns(assets=20), 1), np.full(20, 0.05), key, 300, **options
-        ).params
+        return jax.vmap(lambda key: nj.solve(levels, start, key, 300, **options).params)
 
-    narrow, wide = jax.random.split(KEY, 1000)[:200], jax.random.split(KEY, 1000)
-    assert is_fused(jax.vmap(run), narrow) and not is_fused(jax.vmap(run), wide)
-    np.testing.assert_allclose(jax.vmap(run)(narrow), jax.vmap(run)(wide)[:200], atol=1e-4)
+    keys = jax.random.split(KEY, 412)
+    assert is_fused(runs(600), keys[:4]) and not is_fused(runs(600), keys[:9])
+    # These go in three groups, the last of them padded.
+    assert is_fused(runs(20), keys)
+    np.testing.assert_allclose(runs(20)(keys)[::-51], runs(20)(keys[::-51]), atol=1e-4)
 
 
 def test_a_kernel_whose_arguments_are_constants_compiles():

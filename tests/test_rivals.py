@@ -71,7 +71,7 @@ def gradient(x, w, draw):
 def frank_wolfe(x, target, calls):
     for _ in range(calls):
         edge = np.where(x < target, UPPER, LOWER) - x
-        x = x + np.clip((target - x) @ edge / (edge @ edge), 0, 1) * edge
+        x = x + np.clip((target - x) @ edge / (edge @ edge or 1), 0, 1) * edge
     return x
 
 
@@ -166,15 +166,17 @@ def test_intervals_cover_where_z_is_no_average():
         nj.solve(levels, START, KEY, 1, method=nj.nested_spider(), confidence=0.9)
 
 
-@pytest.mark.parametrize("method", [nj.storm(), nj.nested_spider()], ids=["storm", "spider"])
-def test_wild_samples_throw_no_run_off(method):
+@pytest.mark.parametrize("name", ["scsc", "storm", "nested_spider"])
+def test_wild_samples_throw_no_run_off(name):
     with jax.enable_x64(False):
         problem = compare.entropic_risk()
+        options = {"method": getattr(nj, name)(), "record": "answer", "at": [300, 500, 6000]}
 
         def run(key):
-            return nj.solve(problem.levels, problem.start, key, 4000, method=method).params
+            return nj.solve(problem.levels, problem.start, key, 6000, **options).history["answer"]
 
-        assert compare.errors(problem, nj.sweep(run, jax.random.key(2), 32)).max() < 0.5
+        worst = compare.errors(problem, nj.sweep(run, jax.random.key(2), 32)).max(0)
+    assert worst.max() < 10 * problem.error(problem.start) and worst[-1] < 0.5
 
 
 def counter(x, _, key):
