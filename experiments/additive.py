@@ -28,7 +28,7 @@ def basis(X):
     return ((splines - splines.mean(0)) / splines.std(0)).reshape(*X.shape, -1)
 
 
-def fit(B, y, strength, steps=200_000):
+def fit(B, y, strength, tol=None):
     def moments(coefficients, _, rows):
         parts = jnp.sum(rows[0] * coefficients[None], 2)
         return jnp.mean((parts.sum(1) - rows[1]) ** 2), jnp.mean(parts**2, 0)
@@ -40,7 +40,8 @@ def fit(B, y, strength, steps=200_000):
             domain=lambda m: (m[0], jnp.maximum(m[1], 0)),
         ),
     ]
-    return np.asarray(nj.solve(levels, np.zeros(B.shape[1:]), jax.random.key(0), steps).params)
+    start, key = np.zeros(B.shape[1:]), jax.random.key(0)
+    return np.asarray(nj.solve(levels, start, key, 200_000, tol=tol).params)
 
 
 def exact(B, y, strength):
@@ -67,8 +68,10 @@ def synthetic(rows=2000):
 
 def study(name, X, y, strength):
     B, y = basis(X.to_numpy()), np.asarray((y - y.mean()) / y.std())
-    ours, theirs = fit(B, y, strength), exact(B, y, strength)
-    table = pd.DataFrame({"ours": sizes(B, ours), "cvxpy": sizes(B, theirs)}, X.columns)
+    # Samples seldom reach the features' tails, so `tol` finishes with passes over all the rows.
+    ours, theirs = fit(B, y, strength, tol=1e-5), exact(B, y, strength)
+    fits = {"sampled": fit(B, y, strength), "ours": ours, "cvxpy": theirs}
+    table = pd.DataFrame({label: sizes(B, c) for label, c in fits.items()}, X.columns)
     show(f"{name}: the size of each h_j", table.assign(on=table.ours > 2 * FLOOR**0.5).round(3))
     figure, axes = plt.subplots(3, 4, figsize=(10, 6), sharey=True, layout="constrained")
     for j, (axis, column) in enumerate(zip(axes.flat, X, strict=False)):

@@ -5,8 +5,8 @@ from its own average, over its mean squared speed, is beta / h: the time that it
 where it was. Far from a minimum it drifts, and the same ratio is large. So we pick the time that
 we want, and set beta to give it. Only ratios enter, so the units of F and x do not matter.
 
-Time is counted in units of 1 / tau steps. The constants were fitted together on about 35 problems;
-after changing one, run `make accuracy`.
+Time is counted in units of 1 / tau steps. The constants were fitted together on about 40 problems;
+after changing one, run `make accuracy` and `make compare`.
 """
 
 from typing import NamedTuple
