@@ -30,7 +30,7 @@ def rounded_products(text):
     return [line for line in re.findall(r"stablehlo.dot_general.*", text) if "HIGHEST" not in line]
 
 
-@pytest.mark.parametrize("name", [*test_conformance.METHODS, "plug_in"])
+@pytest.mark.parametrize("name", test_conformance.NAMES)
 def test_each_method(name):
     levels = nj.problems.mean_deviation(returns(), 1.0)
     options = {"method": getattr(nj, name)(), "constraint": nj.sets.Simplex(), "record": None}
