@@ -22,6 +22,8 @@ __all__ = ["Group", "L1"]
 class L1(Penalty):
     """sum(strength * |x|). `strength` is one number, or one for each parameter."""
 
+    entrywise = True
+
     def __init__(self, strength: Tree) -> None:
         strength = setting(strength, "strength")
         self.strength = checks.require(
@@ -35,7 +37,10 @@ class L1(Penalty):
         return trees.dot(trees.cast(self.strength, x), jax.tree.map(jnp.abs, x))
 
     def prox(self, x: Tree, length: Scalar) -> Tree:
-        reach = trees.scale(length, trees.cast(self.strength, x))
+        return self.prox_by_entry(x, jax.tree.map(lambda a: jnp.asarray(length, a.dtype), x))
+
+    def prox_by_entry(self, x: Tree, lengths: Tree) -> Tree:
+        reach = jax.tree.map(jnp.multiply, lengths, trees.cast(self.strength, x))
         return jax.tree.map(lambda a, r: a - jnp.clip(a, -r, r), x, reach)
 
 

@@ -46,6 +46,7 @@ def _iterate(it: Iterate) -> dict[str, Tree]:
 
 def _state(state: State) -> dict[str, Tree]:
     own = _lists(health=state.health, output=state.kept, reference=state.reference)
+    own |= _lists(**{f"refinement:{name}/memory": kept for name, kept in state.memories.items()})
     return _iterate(state.iterate) | own | {"bootstrap": state.copies}
 
 

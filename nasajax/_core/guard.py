@@ -14,7 +14,7 @@ PATIENCE = 10  # Non-finite steps in a row that mean a broken run rather than a 
 
 def finite(iteration: Iteration, state: Iterate) -> jax.Array:
     # One sum checks many arrays. 0 * v is NaN exactly when v is not finite.
-    both = jax.tree.map(lambda x, z: x + z * z, state.params, state.estimate.gradient)
+    both = jax.tree.map(lambda x, z: x + 0 * z, state.params, state.estimate.gradient)
     states = [one.guarded(state.refinements.get(one.name)) for one in iteration.refinements]
     rest = jax.tree.leaves((state.estimate.w, states, state.model_state))
     rest = [0 * leaf for leaf in rest if jnp.issubdtype(leaf.dtype, jnp.floating)]

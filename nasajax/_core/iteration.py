@@ -79,6 +79,10 @@ class Iteration(Node):
         """The iterations before step 0."""
         return self.held + sum(one.scouted for one in self.refinements)
 
+    @property
+    def reviewers(self) -> list[Refinement]:
+        return [one for one in self.refinements if one.reviews]
+
     def start(self, params: Tree) -> Iterate:
         x, set_state = self.region.start(trees.widen(params))
         w = [

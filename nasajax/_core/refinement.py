@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 
@@ -10,12 +10,24 @@ from nasajax._core.estimator import Estimate, Estimator, Update
 from nasajax._core.schedule import Clock
 from nasajax._core.step import Position
 from nasajax._jax.node import Node
-from nasajax._jax.trees import Tree
+from nasajax._jax.trees import Flag, Tree
 from nasajax._levels.composition import Composition, Draw, Move
+from nasajax._levels.replay import Replay
 from nasajax.sets._base import Set
 
 Updater = Callable[..., Update]
 Mover = Callable[..., Position]
+
+
+class Review(NamedTuple):
+    """What a refinement makes of all the samples so far."""
+
+    x: Tree
+    estimate: Estimate  # w and z there.
+    sound: jax.Array  # Whether these are fit to be the answer.
+    restart: jax.Array  # Whether they are so far ahead of the run that it should go on from them.
+    beta: jax.Array  # A safe one to go on with.
+    noise: jax.Array  # The root mean square error of one step's gradient.
 
 
 class Refinement(Node):
@@ -29,6 +41,7 @@ class Refinement(Node):
     preset = False  # Whether one of the usual lists holds it, rather than the user's choice.
     requires: ClassVar[tuple[str, ...]] = ()  # The names of those that it cannot do without.
     reads_mean_gradient = False  # Whether `finish` needs z averaged, rather than the last.
+    reviews = False  # Whether the run pauses for its `review`.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -90,3 +103,17 @@ class Refinement(Node):
     def finish(self, at: Position, z: Tree, region: Set, clock: Clock) -> Tree:
         """Corrects the averaged x, once, at the end."""
         return at.x
+
+    def first_memory(self, x: Tree) -> Tree:
+        """The first value of what one review hands to the next. Steps cannot change it."""
+        return None
+
+    def review(
+        self, memory: Tree, at: Position, past: Replay, region: Set, wanted: Flag, last: Flag
+    ) -> tuple[Review, Tree]:
+        """Looks back over the samples from the answer so far, at each pause and at the end."""
+        raise NotImplementedError(f"{self.name} must write review, or set reviews = False.")
+
+    def restart(self, state: Tree, review: Review, clock: Clock) -> Tree:
+        """Its state when the run goes on from a review's point."""
+        return state

@@ -38,16 +38,18 @@ def best(
             summed, lambda: _sum_rows(level, 1, *job), lambda: by_draws(*job)
         )
 
-    return *_compose(levels, x, choose), jnp.all(jnp.array(exact))
+    w, gradient = compose(levels, x, choose)
+    return w[-1], gradient, jnp.all(jnp.array(exact))
 
 
 def sampled(levels: Composition, x: Tree, key: jax.Array, draws: Count) -> tuple[jax.Array, Tree]:
     """F(x) and ∇F(x) from `draws` samples of each level."""
-    return _compose(
+    w, gradient = compose(
         levels,
         x,
         lambda i, level, _: functools.partial(_sum_draws, level, x, stream(key, i), draws),
     )
+    return w[-1], gradient
 
 
 def over_draws(level: BoundLevel, x: Tree, y: Tree, source: jax.Array, draws: Count) -> Linear:
@@ -64,7 +66,8 @@ def over_tables(levels: Composition, x: Tree, stride: Scalar) -> tuple[jax.Array
             return functools.partial(_sum_rows, level, stride)
         return functools.partial(_sum_draws, level, x, None, 1)
 
-    return _compose(levels, x, choose)
+    w, gradient = compose(levels, x, choose)
+    return w[-1], gradient
 
 
 def rowwise(levels: Composition, x: Tree, values: Tree, key: jax.Array) -> jax.Array:
@@ -86,14 +89,15 @@ def _draw(level: BoundLevel, source: jax.Array, number: Scalar, count: int) -> T
     return jax.vmap(level.sampler.draw)(words.reshape(count, -1))
 
 
-def _compose(
+def compose(
     levels: Composition, x: Tree, choose: Callable[[int, BoundLevel, Tree], Expect]
-) -> tuple[jax.Array, Tree]:
-    linears, y = [], None
+) -> tuple[tuple[Tree, ...], Tree]:
+    """Each level's value, and the gradient, with the expectations taken as `choose` says."""
+    linears, w, y = [], [], None
     for i, level in enumerate(levels):
         linears.append(_expected(level, x, y, choose(i, level, y)))
-        y = level.admit(linears[-1].value)
-    return linears[-1].value, chain_rule(linears)
+        w.append(y := level.admit(linears[-1].value))
+    return tuple(w), chain_rule(linears)
 
 
 def _expected(level: BoundLevel, x: Tree, y: Tree, expect: Expect) -> Linear:
@@ -107,6 +111,12 @@ def _expected(level: BoundLevel, x: Tree, y: Tree, expect: Expect) -> Linear:
     peak = None
     if level.average.logarithmic:
         peak = expect(lambda *chunk: _highest(evaluate(x, y, *chunk)), level.result, True)
+    if getattr(level.result, "shape", None) == ():  # One pass gives a scalar and its gradient.
+        both = jax.value_and_grad(functools.partial(weighted, peak), (0, 1))
+        value, slopes = expect(functools.partial(both, x, y), (level.result, (x, y)), False)
+        if peak is not None:
+            value, slopes = peak + jnp.log(value), trees.scale(1 / value, slopes)
+        return Linear(value, lambda cotangent: trees.scale(cotangent, slopes))
     value = expect(functools.partial(weighted, peak, x, y), level.result, False)
     if level.average.logarithmic:
         value = trees.add(peak, jax.tree.map(jnp.log, value))
@@ -135,7 +145,7 @@ def _chunk(level: BoundLevel, limit: int) -> int:
     return max(1, min(limit, _CHUNK_WORK // level.work))
 
 
-def _accumulate(
+def accumulate(
     term: Callable[[Tree, jax.Array], tuple[Tree, Tree]],
     state: Tree,
     like: Tree,
@@ -185,7 +195,7 @@ def _sum_draws(
     state = level.start()
     if state is not None:  # Let a Markov chain forget its start.
         state = jax.lax.fori_loop(chunks, 2 * chunks, lambda i, s: take(s, i)[0], state)
-    return _accumulate(term, state, like, chunks, highest)
+    return accumulate(term, state, like, chunks, highest)
 
 
 def _sum_rows(
@@ -207,7 +217,7 @@ def _sum_rows(
 
         return state, summand(jax.tree.map(cut, sampler.data), jnp.full(chunk, weight))
 
-    total = _accumulate(term, None, like, read, highest) if chunks else None
+    total = accumulate(term, None, like, read, highest) if chunks else None
     if done == rows:
         return total
     # Pad the last batch with the last row, then take the padding back with a batch of that row.

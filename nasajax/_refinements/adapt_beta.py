@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from nasajax._core.estimator import Estimate, Estimator, Update
-from nasajax._core.refinement import Refinement
+from nasajax._core.refinement import Refinement, Review
 from nasajax._core.schedule import Clock
 from nasajax._jax import trees
 from nasajax._jax.trees import Scalar, Tree
@@ -90,6 +90,13 @@ class AdaptBeta(Refinement):
 
     def steer(self, state: Scale, clock: Clock) -> Clock:
         return clock._replace(beta=state.beta)
+
+    def restart(self, state: Scale, review: Review, clock: Clock) -> Scale:
+        beta, power = review.beta, review.noise**2
+        force = power * clock.tau / 2
+        speed = force / beta / beta
+        new = Scale(beta, trees.zeros(state.lag), speed, force, speed, power, clock.tau / beta, 0 * speed)
+        return trees.cast(new._replace(overshoot=trees.zeros(state.overshoot)), state)
 
     def adapt(self, old: Scale, clock: Clock, move: Move, update: Update, new: Estimate) -> Scale:
         if update.tau is None and self.momentum:

@@ -7,6 +7,7 @@ from nasajax._refinements.answer import FinalStep, FreshAverage, PlainObjective
 from nasajax._refinements.clip import Clip
 from nasajax._refinements.for_optimizers import NoMomentum, SampleAhead
 from nasajax._refinements.lead import Lead
+from nasajax._refinements.newton import Newton
 from nasajax._refinements.reuse import Reuse
 from nasajax._refinements.rounding import Rounding
 from nasajax._refinements.warm_up import Scouting, WarmUp
@@ -30,6 +31,7 @@ def untuned(estimator: Estimator, tau_given: bool) -> list[Refinement]:
         AdaptBeta(),
         FreshAverage(),
         FinalStep(),
+        Newton() if estimator.newton and not tau_given else None,
     )
 
 

@@ -5,7 +5,8 @@ from typing import Self
 import jax.numpy as jnp
 
 from nasajax._core.estimator import Estimate, Estimator
-from nasajax._core.refinement import Refinement
+from nasajax._core.refinement import Refinement, Review
+from nasajax._core.schedule import Clock
 from nasajax._jax import trees
 from nasajax._jax.trees import Scalar, Tree
 from nasajax._levels.composition import Composition, Move
@@ -44,3 +45,6 @@ class Lead(Refinement):
 
     def guarded(self, state: Tree) -> None:
         return None  # It is finite if z is.
+
+    def restart(self, state: Tree, review: Review, clock: Clock) -> Tree:
+        return trees.zeros(state)

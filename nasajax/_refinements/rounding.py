@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from nasajax._core.estimator import Estimate
-from nasajax._core.refinement import Mover, Refinement
+from nasajax._core.refinement import Mover, Refinement, Review
+from nasajax._core.schedule import Clock
 from nasajax._core.step import Position
 from nasajax._jax import trees
 from nasajax._jax.trees import Tree
@@ -53,3 +54,6 @@ class Rounding(Refinement):
 
     def guarded(self, state: Tree) -> None:
         return None  # It is finite if x, w and z are.
+
+    def restart(self, state: Tree, review: Review, clock: Clock) -> Tree:
+        return trees.zeros(state)

@@ -16,7 +16,7 @@ from nasajax._jax.trees import Count, Scalar, Tree
 from nasajax._run import health
 from nasajax._run.health import Health, Status
 from nasajax._run.history import Recorder, Snapshot
-from nasajax._run.outputs import Last
+from nasajax._run.outputs import Answer, Last
 
 MAX_BLOCK = 128
 _BLOCK_WORK = 2**20
@@ -29,6 +29,7 @@ class State(NamedTuple):
     health: Health
     kept: Tree  # The output rule's.
     reference: jax.Array  # The stationarity that `tol` is a fraction of; 0 until it is needed.
+    memories: dict[str, Tree]  # What the refinements' reviews have learned, by name.
     copies: "State | None" = None  # The bootstrap's, stacked.
 
     @property
@@ -78,6 +79,9 @@ class Loop(Node):
         self.block = max(1, min(MAX_BLOCK, _BLOCK_WORK // work))
         self.block = 1 if iteration.levels.consumed else self.block
 
+    def final(self, state: State) -> Answer:
+        return self.output.final(self.iteration, state.kept, state.iterate)
+
 
 @jax.jit
 def start(loop: Loop, params: Tree) -> State:
@@ -88,10 +92,12 @@ def start(loop: Loop, params: Tree) -> State:
         health.start(iterate),
         loop.iteration.placed(loop.output.start(iterate), params),
         zero,
+        {one.name: one.first_memory(iterate.params) for one in loop.iteration.reviewers},
     )
     if not loop.bootstrap:
         return state
-    return state._replace(copies=jax.vmap(lambda: state, axis_size=2 * intervals.PAIRS)())
+    copy = state._replace(memories={})
+    return state._replace(copies=jax.vmap(lambda: copy, axis_size=2 * intervals.PAIRS)())
 
 
 @jax.jit

@@ -23,6 +23,8 @@ def _current(state: Iterate) -> Answer:
 
 
 class Last(Node):
+    on_path = True  # Whether the answer is one of the iterates, which no review may replace.
+
     def start(self, state: Iterate) -> Tree:
         return None
 
@@ -55,6 +57,7 @@ class Average(Last):
     """
 
     static = ("with_gradient",)
+    on_path = False
 
     def __init__(self, iteration: Iteration) -> None:
         self.with_gradient = any(one.reads_mean_gradient for one in iteration.refinements)

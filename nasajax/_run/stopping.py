@@ -1,7 +1,7 @@
 """`tol`: runs until stationarity is shown, by an exact finish or by fresh samples."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,14 @@ import jax.numpy as jnp
 from nasajax._certify import finish
 from nasajax._certify.stationarity import gap, stationarity
 from nasajax._jax import trees
+from nasajax._jax.loops import repeat, when
 from nasajax._jax.node import Node
 from nasajax._jax.trees import Count, Scalar
 from nasajax._levels import expectation
 from nasajax._run.health import Status
 from nasajax._run.loop import Loop, Run
 from nasajax._run.outputs import Answer
+from nasajax._run.reviews import Reviewed
 from nasajax.sets._base import Set
 
 _FIRST_CHECK = 1024
@@ -42,8 +44,9 @@ class Stage(NamedTuple):
     found: Certificate | None
 
 
-Carry = TypeVar("Carry")
-_Search = tuple[Run, Certificate, Count, jax.Array]  # The next stop, and if the last is past.
+Drive = Callable[[Stage], tuple[Run, Reviewed | None]]
+# With the next stop, and whether the last is past.
+_Search = tuple[Run, Reviewed | None, Certificate, Count, jax.Array]
 
 
 class Tolerance(Node):
@@ -52,59 +55,43 @@ class Tolerance(Node):
         self.tol, self.early_finish = tol, early_finish
 
 
-def _repeat(
-    going: Callable[[Carry], Scalar], body: Callable[[Carry], Carry], carry: Carry
-) -> Carry:
-    """A while loop: in Python on a plain call, which then compiles only what it needs."""
-    if trees.traced(carry):
-        return jax.lax.while_loop(going, body, carry)
-    while going(carry):
-        carry = body(carry)
-    return carry
-
-
-def _when(condition: Scalar, change: Callable[[Carry], Carry], value: Carry) -> Carry:
-    # Unlike `cond`, a loop is skipped under `vmap` too if no run needs it.
-    return _repeat(lambda c: c[0], lambda c: (jnp.array(False), change(c[1])), (condition, value))[
-        1
-    ]
-
-
 def first_stage(loop: Loop, run: Run) -> Stage:
     return Stage(run, jnp.int32(0), _blank(loop, run))
 
 
 def until_stationary(
-    drive: Callable[[Stage], Run], loop: Loop, first: Stage, key: jax.Array, goal: Tolerance
-) -> tuple[Run, Certificate]:
+    drive: Drive, loop: Loop, first: Stage, key: jax.Array, goal: Tolerance
+) -> tuple[Run, Reviewed | None, Certificate]:
     """Has `drive` take ever longer stages, until the tolerance is met."""
     levels, steps = loop.iteration.levels, first.run.steps + 0  # A copy: `drive` uses up the run.
 
     def going(carry: _Search) -> Scalar:
-        run, found, _, last = carry
+        run, _, found, _, last = carry
         return run.healthy & ~last & ~found.exact & ~(found.stationarity <= goal.tol)
 
     def stretch(carry: _Search) -> _Search:
-        run, found, until, _ = carry
-        run, found = _take_stock(loop, drive(Stage(run, until, found)), key, found)
+        run, _, found, until, _ = carry
+        run, reviewed = drive(Stage(run, until, found))
+        run, found = _take_stock(loop, run, reviewed, key, found)
         # A warm-up alone is no run to check, unless it is all that was asked for.
         due = run.healthy & ~found.exact & ((until > 0) | (steps == 0))
-        found = _when(due, lambda found: _sample(loop, run, key, found), found)
-        return run, found, _next_stop(loop, goal, found, until, steps), until >= steps
+        found = when(due, lambda found: _sample(loop, run, key, found), found)
+        return run, reviewed, found, _next_stop(loop, goal, found, until, steps), until >= steps
 
     assert first.found is not None
-    carry = first.run, first.found, first.until, jnp.array(False)
-    run, found, _, _ = _repeat(going, stretch, carry)
+    blank = Reviewed(first.found.answer, jnp.array(False)) if loop.iteration.reviewers else None
+    carry = first.run, blank, first.found, first.until, jnp.array(False)
+    run, reviewed, found, _, _ = repeat(going, stretch, carry)
     if not levels.finite:
-        return run, found
+        return run, reviewed, found
 
     target, limit = goal.tol * run.state.reference, jnp.maximum(steps, _LEAST_EVALUATIONS)
-    progress = _repeat(
+    progress = repeat(
         lambda progress: run.healthy & found.exact & _unfinished(progress, target, limit),
         lambda progress: _round(levels, loop.iteration.region, progress, target),
         _begin_finish(loop, run, found),
     )
-    return run, _end_finish(loop.iteration.region, run, found, progress)
+    return run, reviewed, _end_finish(loop.iteration.region, run, found, progress)
 
 
 _unfinished, _round = jax.jit(finish.unfinished), jax.jit(finish.one_round)
@@ -125,7 +112,7 @@ def _blank(loop: Loop, run: Run) -> Certificate:
 
 @jax.jit
 def _take_stock(
-    loop: Loop, run: Run, key: jax.Array, found: Certificate
+    loop: Loop, run: Run, reviewed: Reviewed | None, key: jax.Array, found: Certificate
 ) -> tuple[Run, Certificate]:
     """Sets the reference on first sight of the gradient, and finds whether passes can be exact."""
     state, levels = run.state, loop.iteration.levels
@@ -135,7 +122,7 @@ def _take_stock(
     exact = levels.finite and (run.done >= jnp.minimum(1, run.steps)) & expectation.rowwise(
         levels, x, values, key
     )
-    answer = loop.output.final(loop.iteration, state.kept, state.iterate)
+    answer = loop.final(state) if reviewed is None else reviewed.answer
     return run._replace(state=state), found._replace(answer=answer, exact=jnp.asarray(exact))
 
 

@@ -51,6 +51,8 @@ def random_words(key: jax.Array, number: Scalar, count: int) -> jax.Array:
         return materialise(
             functools.reduce(jnp.bitwise_xor, _philox(stream, 0, jnp.arange(count), 0, 0))
         )
+    # Seeming to depend on the number, or XLA compiles a kernel for each of the key's 18 rounds.
+    stream = jnp.where((number > 2) & (number < 1), 0, stream)
     stream = functools.reduce(jax.random.fold_in, numbers, as_key(stream))
     return materialise(
         jax.random.bits(as_key(materialise(jax.random.key_data(stream))), (count,), jnp.uint32)

@@ -1,6 +1,7 @@
 """Takes a checked call from its start to its `Solution`."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,8 @@ from nasajax._run import stopping
 from nasajax._run.health import Status
 from nasajax._run.loop import Loop, Run, State
 from nasajax._run.outputs import Answer
-from nasajax._run.stopping import Certificate, Stage, Tolerance
+from nasajax._run.reviews import Reviewed, with_pauses
+from nasajax._run.stopping import Certificate, Drive, Stage, Tolerance
 from nasajax._solve.solution import Solution
 
 _SECONDS_PER_PART = 0.25  # How often a plain call is back in Python, for the bar and for Ctrl-C.
@@ -27,7 +29,7 @@ _begin, _advance = jax.jit(looping.begin), jax.jit(looping.advance, donate_argna
 
 
 def _solve(
-    drive: Callable[[Stage], Run],
+    drive: Drive,
     resume: Callable[[Stage], Stage],
     loop: Loop,
     params: Tree,
@@ -39,18 +41,20 @@ def _solve(
 ) -> Solution:
     run = _begin(loop, params, steps, state)
     if goal is None:
-        run, found = drive(resume(Stage(run, steps, None))), None
+        (run, reviewed), found = drive(resume(Stage(run, steps, None))), None
     else:
         first = resume(stopping.first_stage(loop, run))
-        run, found = stopping.until_stationary(drive, loop, first, key, goal)
+        run, reviewed, found = stopping.until_stationary(drive, loop, first, key, goal)
     # The state goes round the compiled part, which would copy it.
-    return dataclasses.replace(_conclude(loop, params, run, goal, found, quantile), state=run.state)
+    solution = _conclude(loop, params, run, reviewed, goal, found, quantile)
+    return dataclasses.replace(solution, state=run.state)
 
 
 @jax.jit
 def in_one_go(loop: Loop, params: Tree, key: jax.Array, *rest: Any) -> Solution:
-    def drive(stage: Stage) -> Run:
-        return looping.advance(loop, key, stage.run, stage.until)
+    def drive(stage: Stage) -> tuple[Run, Reviewed | None]:
+        advance = functools.partial(looping.advance, loop, key)
+        return with_pauses(advance, loop, key, stage.run, stage.until)
 
     return _solve(drive, lambda stage: stage, loop, params, key, *rest)
 
@@ -71,9 +75,11 @@ def in_parts(
         stored = trees.with_keys(folder.read(folder.saves[-1], stage), stage)
         return sharding.placed_like(stored, stage)
 
-    def drive(stage: Stage) -> Run:
-        run, until = stage.run, int(stage.until)
-        blocks = 128 if loop.block == looping.MAX_BLOCK else 2
+    def drive(stage: Stage) -> tuple[Run, Reviewed | None]:
+        return with_pauses(functools.partial(advance, stage), loop, key, stage.run, stage.until)
+
+    def advance(stage: Stage, run: Run, stop: Count) -> Run:
+        until, blocks = int(stop), 128 if loop.block == looping.MAX_BLOCK else 2
         while (done := int(run.done)) < until and run.healthy:
             end, began = min((done // loop.block + blocks) * loop.block, until), time.perf_counter()
             run = jax.block_until_ready(_advance(loop, key, run, np.int32(end)))
@@ -94,6 +100,7 @@ def _conclude(
     loop: Loop,
     params: Tree,
     run: Run,
+    reviewed: Reviewed | None,
     goal: Tolerance | None,
     found: Certificate | None,
     quantile: Scalar | None,
@@ -103,17 +110,18 @@ def _conclude(
         return answer._replace(objective=answer.objective + penalty)
 
     def final(state: State) -> Answer:
-        return penalised(loop.output.final(loop.iteration, state.kept, state.iterate))
+        return penalised(loop.final(state))
 
     state, extras = run.state, {}
-    status, answer = state.health.status, final(state) if found is None else penalised(found.answer)
+    own, fitted = (final(state), False) if reviewed is None else (penalised(reviewed.answer), reviewed.fitted)
+    status, answer = state.health.status, own if found is None else penalised(found.answer)
     if goal is not None and found is not None:
         status = stopping.verdict(goal, found, status)
         extras = {name: getattr(found, name) for name in ("stationarity", "gap", "exact", "passes")}
         extras["check_draws"] = found.draws
     ok = status < Status.DIVERGED
     if quantile is not None and state.copies is not None:
-        sides = intervals.interval(final(state)[:2], jax.vmap(final)(state.copies)[:2], quantile)
+        sides = intervals.interval(own[:2], jax.vmap(final)(state.copies)[:2], quantile, fitted)
         sides = _void(sides, ok & jnp.all(state.copies.health.status == Status.COMPLETED))
         extras["interval"], extras["objective_interval"] = zip(*sides, strict=True)
 

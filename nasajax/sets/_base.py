@@ -26,6 +26,11 @@ class Set(Node):
     penalised = False  # Whether it has a `penalty`.
     separable = False  # Whether it bounds each entry by itself.
 
+    @property
+    def entrywise(self) -> bool:
+        """Whether its projection and its proximal map take each entry by itself."""
+        return self.separable and not self.penalised
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         own = vars(cls)
@@ -57,6 +62,20 @@ class Set(Node):
     def prox(self, x: Tree, length: Scalar) -> Tree:
         """The proximal map of `length` times the penalty."""
         return x
+
+    def admitted(self, lengths: Tree) -> Tree:
+        """The step lengths nearest to these, one for each entry, that keep a step exact.
+
+        Most sets mix their entries, and so must have one length for all.
+        """
+        if self.entrywise:
+            return lengths
+        mean = jnp.exp(trees.total(jax.tree.map(jnp.log, lengths)) / trees.size(lengths))
+        return jax.tree.map(lambda leaf: jnp.full_like(leaf, mean), lengths)
+
+    def prox_by_entry(self, x: Tree, lengths: Tree) -> Tree:
+        """`prox`, for lengths that are `admitted`."""
+        return self.prox(x, flatten(lengths)[0])
 
     def enter(self, x: Tree) -> tuple[Tree, Scalar]:
         """A cheap attempt at a feasible start near `x`, and whether it is known to be one."""

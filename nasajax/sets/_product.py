@@ -90,6 +90,14 @@ class Product(Set):
         pairs = zip(self.parts, self.split(x), strict=True)
         return self.layout.unflatten([part.prox(piece, length) for part, piece in pairs])
 
+    def admitted(self, lengths: Tree) -> Tree:
+        pairs = zip(self.parts, self.split(lengths), strict=True)
+        return self.layout.unflatten([part.admitted(piece) for part, piece in pairs])
+
+    def prox_by_entry(self, x: Tree, lengths: Tree) -> Tree:
+        rows = zip(self.parts, self.split(x), self.split(lengths), strict=True)
+        return self.layout.unflatten([part.prox_by_entry(*pieces) for part, *pieces in rows])
+
     def split(self, x: Tree) -> list[Tree]:
         return self.layout.flatten_up_to(x)
 

@@ -1,0 +1,165 @@
+"""Newton's method on a run's own samples, until what is left is far below their noise.
+
+The gradient comes from all the samples, and the curvature from a part of them. The difference
+between the two gradients is a draw of the noise. No step is taken unless it lowers F on them all.
+"""
+
+import os
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from nasajax._curvature import subproblem
+from nasajax._curvature.axes import Axes, lengths, matmul, measured
+from nasajax._jax import trees
+from nasajax._jax.loops import choose, when
+from nasajax._jax.trees import Flag, Scalar, Tree
+from nasajax._levels.replay import Replay
+from nasajax.sets._base import Set
+
+DEBUG = os.environ.get("DBG")
+_MOST_PASSES, _MOST_PROBES = 40, 3
+ROWS_PER_PARAMETER = 32  # For the curvature, at least.
+
+
+class Point(NamedTuple):
+    x: jax.Array
+    w: tuple[Tree, ...]
+    gradient: jax.Array
+    height: jax.Array  # F, with any penalty.
+
+
+class Model(NamedTuple):
+    """What is known of F's curvature and noise."""
+
+    axes: Axes
+    error: jax.Array  # A draw of the error in one step's gradient.
+    radius: jax.Array  # The length of a probe in the metric. It is zero while nothing is known.
+    longest: jax.Array  # The Euclidean length that no probe should pass.
+
+
+class Plan(NamedTuple):
+    trial: jax.Array
+    gain: jax.Array  # What the model expects of it.
+    noise: jax.Array  # The excess that the samples' noise alone leaves.
+
+
+class Search(NamedTuple):
+    here: Point
+    model: Model
+    plan: Plan
+    gained: jax.Array
+    stretch: jax.Array  # Grows while steps fall short, as on an exponential.
+    part: jax.Array  # The steps whose samples give the curvature.
+    passes: jax.Array
+
+
+def blank(x: jax.Array) -> Model:
+    zero = jnp.zeros((), x.dtype)
+    return Model(Axes.diagonal(jnp.ones_like(x)), jnp.zeros_like(x), zero, zero)
+
+
+def first_lengths(x: jax.Array, gradient: jax.Array, height: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Axes in the right units, along each of which F would fall by its own size; and its root."""
+    top = jnp.max(jnp.abs(gradient))
+    pull = jnp.where(gradient != 0, jnp.abs(gradient), jnp.where(top > 0, top, 1))
+    size = jnp.maximum(jnp.abs(height), 1e-3 * jnp.max(jnp.abs(x) * pull))
+    root = jnp.sqrt(jnp.where(size > 0, size, jnp.max(pull)))
+    return root / pull, root
+
+
+def descend(
+    past: Replay, region: Set, set_state: Tree, x: Tree, model: Model, wanted: Flag, last: Flag
+) -> Search:
+    """Unless this is the `last` review, it stops at once if x is about as good as the samples."""
+    start, unflatten = ravel_pytree(x)
+    size, eps, per_step = len(start), jnp.finfo(start.dtype).eps, max(past.rows_per_step, 1)
+    steps, half = past.steps.astype(start.dtype), jnp.maximum(past.steps // 2, 1)
+
+    def evaluate(past: Replay, x: jax.Array) -> Point:
+        w, gradient = past(unflatten(x))
+        height = w[-1] + region.penalty(unflatten(x))
+        return Point(x, w, ravel_pytree(gradient)[0], height.astype(x.dtype))
+
+    def probe(here: Point, model: Model, part: jax.Array) -> tuple[Model, jax.Array]:
+        axes, _, radius, longest = model
+        downhill = jnp.where(matmul(axes.rows, here.gradient) > 0, -radius, radius)[:, None]
+        points = here.x + jnp.pad(downhill * axes.rows, ((1, 0), (0, 0)))
+        few = past.replace(steps=part, points=size + 1)
+        gradients = jax.vmap(lambda x: evaluate(few, x).gradient)(points)
+        error = (gradients[0] - here.gradient) * jnp.sqrt(part * steps / jnp.maximum(steps - part, 1))
+        axes, changed = measured(axes, (gradients[1:] - gradients[0]) / downhill, longest / radius)
+        if DEBUG: jax.debug.print("   probe part {} radius {} change {}", part, radius, changed)
+        return Model(axes, error, radius, longest), changed
+
+    def plan(s: Search) -> Search:
+        here, axes = s.here, s.model.axes
+        # Probes reach as far as the noise of √rows samples would move the answer. That is near
+        # enough for a smooth F, and far enough that many rows cross a kink.
+        few = jnp.sqrt(s.part.astype(start.dtype) / per_step)
+        pulls = jnp.stack([here.gradient, here.gradient + s.model.error / jnp.sqrt(few)])
+        long = axes.scaled(jnp.sqrt(s.stretch))
+        points, gains = jax.vmap(
+            lambda pull: subproblem.solve(long, pull, unflatten(here.x), region, set_state)
+        )(pulls)
+        moves = jnp.stack([points[0] - here.x, points[1] - points[0]]) / s.stretch
+        step, wobble = jax.vmap(axes.energy)(moves)
+        blur = jnp.sum((eps * axes.stiffness * here.x) ** 2)
+        radius = jnp.sqrt(jnp.maximum((wobble + step / 100) / size, 1e4 * blur))
+        radius = jnp.where((radius > 0) & (radius < jnp.inf), radius, s.model.radius)
+        model = s.model._replace(radius=radius, longest=10 * jnp.sum(lengths(moves)))
+        noise = wobble * few / steps / 2 + 100 * blur
+        return s._replace(model=model, plan=Plan(points[0], gains[0], noise))
+
+    def refine(carry: tuple[Search, jax.Array, Flag]) -> tuple[Search, jax.Array, Flag]:
+        s, probes, _ = carry
+        model, changed = when(probes > 0, lambda m: probe(s.here, m[0], s.part), (s.model, jnp.array(False)))
+        return plan(s._replace(model=model)), probes - 1, changed & (probes > 1)
+
+    def iterate(s: Search) -> Search:
+        old, new, first = s.here, evaluate(past, s.plan.trial), s.passes == 0
+        step = new.x - old.x
+        bend = jnp.sum((new.gradient - old.gradient) * step)
+        modelled = s.model.axes.energy(step) / s.stretch
+        # Near the end F is flat to rounding, and only its slopes still tell points apart.
+        fall, by_slopes = old.height - new.height, s.plan.gain + (modelled - bend) / 2
+        fall = jnp.where(jnp.abs(fall - by_slopes) <= 32 * eps * jnp.abs(old.height), by_slopes, fall)
+        finite = jnp.isfinite(new.height + jnp.sum(0 * new.gradient))
+        taken, ratio = finite & (fall > 0) & ~first, bend / modelled
+        far = s.plan.gain > s.plan.noise * steps / s.part
+        wrong = ~first & ~(jnp.abs(ratio - 1) < 0.5)
+        wider = wrong & ~far & (s.part < half)
+        if DEBUG: jax.debug.print("{} n {} F {} exp {} fall {} noise {} ratio {} stretch {}", s.passes, past.steps, new.height, s.plan.gain, fall, s.plan.noise, ratio, s.stretch)
+
+        # The least point along the step, if F were a parabola there.
+        better = jnp.where(taken, jnp.clip(1 / jnp.maximum(ratio, 0), 0.25, 4), jnp.clip(jnp.nan_to_num(0.5 * s.plan.gain / (s.plan.gain - fall / 2)), 0.03, 0.5))
+        stretch = jnp.where(taken & far & (ratio < 0.8), 2 * s.stretch, 1)
+        factor = jnp.where(first | (stretch > 1), 1, jnp.where(s.stretch > 1, 1, better))
+        model = s.model._replace(axes=s.model.axes.scaled(jnp.sqrt(factor)))
+        diagonal, root = first_lengths(new.x, new.gradient, new.height)
+        guess = Model(Axes.diagonal(diagonal), model.error, 0.03 * root, jnp.inf * root)
+        unknown = model.radius == 0
+        again = jnp.where(first, finite & (unknown | last), (taken & far) | wider)
+        s = Search(
+            choose(taken | first, new, old),
+            choose(unknown, guess, model),
+            s.plan,
+            s.gained + jnp.where(taken, fall, 0),
+            stretch,
+            jnp.where(wider, jnp.minimum(4 * s.part, half), s.part),
+            s.passes + 1,
+        )
+        probes = again * _MOST_PROBES * (1 + unknown)
+        return jax.lax.while_loop(lambda c: c[2], refine, (s, probes, jnp.array(True)))[0]
+
+    def going(s: Search) -> jax.Array:
+        enough = jnp.where(last, 0.05, jnp.where(s.passes == 1, 4, 0.5)) * s.plan.noise
+        return wanted & ((s.passes == 0) | ((s.plan.gain > enough) & (s.passes < _MOST_PASSES)))
+
+    zero = jnp.zeros((), start.dtype)
+    here = Point(start, tuple(trees.zeros(level.result) for level in past.levels), 0 * start, zero)
+    part = jnp.maximum(past.steps // 32, -(-ROWS_PER_PARAMETER * size // per_step))
+    first = Search(here, model, Plan(start, zero, zero), zero, zero + 1, jnp.minimum(part, half), jnp.int32(0))
+    return jax.lax.while_loop(going, iterate, first)

@@ -1,0 +1,87 @@
+"""The proximal step in a dense metric, for any set or penalty, from its Euclidean proximal map.
+
+    minimise  gᵀ(u - x) + (u - x)ᵀ M (u - x) / 2 + penalty(u)  over u in the set
+
+It is solved by ADMM, in coordinates in which M is the identity. Each of ADMM's weights serves one
+band of M's spectrum, so the rounds try many. The duality gap says when to stop.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from nasajax._curvature.axes import Axes, conjugate, matmul
+from nasajax._jax import trees
+from nasajax._jax.trees import Tree
+from nasajax.sets._base import Everything, Set
+
+_TURNS = 16  # In a round, which has one weight.
+_ROUNDS, _COSTLY_ROUNDS = 24, 4
+_GAP = 0.01  # As a share of the gain.
+_GOLDEN = 0.618034
+
+
+class _Split(NamedTuple):
+    free: jax.Array  # The copy of the move that feels the metric, along the axes.
+    point: jax.Array  # The copy that feels the set.
+    normal: jax.Array  # The multiplier that ties them.
+    set_state: Tree
+
+
+class _Search(NamedTuple):
+    split: _Split
+    best: jax.Array
+    gain: jax.Array  # By how much `best` lowers the model.
+    bound: jax.Array  # The most that any point can.
+    rounds: jax.Array
+
+
+def solve(
+    axes: Axes, gradient: jax.Array, x: Tree, region: Set, set_state: Tree
+) -> tuple[jax.Array, jax.Array]:
+    """Returns u, flat, and by how much it lowers the model."""
+    (start, unflatten), slope = ravel_pytree(x), matmul(axes.rows, gradient)
+    if type(region) is Everything:
+        return start - matmul(slope, axes.rows), jnp.sum(slope**2) / 2
+    # The diagonals of M⁻¹ and of M, and between them the step lengths that the set allows.
+    loose, stiff = (jnp.sum(a**2, 0) for a in axes)
+    lengths = ravel_pytree(region.admitted(unflatten(jnp.sqrt(loose) / jnp.sqrt(stiff))))[0]
+    low, high = -jnp.log(jnp.max(loose / lengths)), jnp.log(jnp.max(stiff * lengths))
+    rounding = 2 * jnp.finfo(start.dtype).eps * jnp.abs(start)
+    blur = jnp.sum(rounding * (jnp.abs(gradient) + rounding * stiff))
+
+    def one_round(search: _Search) -> _Search:
+        tie = jnp.exp(low + (high - low) * ((0.5 + _GOLDEN * search.rounds) % 1)) / lengths
+        stacked = jnp.concatenate([jnp.eye(len(start), dtype=start.dtype), jnp.sqrt(tie) * axes.rows], 1)
+        rows, _, pivots, _ = conjugate(stacked, stacked, jnp.ones_like(start))
+        root = rows[:, : len(start)] / jnp.sqrt(pivots)[:, None]
+
+        def turn(_: jax.Array, s: _Split) -> _Split:
+            apart = matmul(s.free, axes.rows) - (s.point - start)
+            residual = slope + s.free + matmul(axes.rows, s.normal + tie * apart)
+            free = s.free - matmul(matmul(root, residual), root)
+            target = start + (matmul(free, axes.rows) + s.normal / tie)
+            near = region.prox_by_entry(unflatten(target), unflatten(1 / tie))
+            near, set_state = region.project_from(near, unflatten(s.point), s.set_state, 63)
+            point = ravel_pytree(near)[0]
+            return _Split(free, point, tie * (target - point), set_state)
+
+        s = jax.lax.fori_loop(0, _TURNS, turn, search.split)
+        move = matmul(axes.dual, s.point - start)
+        relief = region.penalty(x) - region.penalty(unflatten(s.point))
+        gain = jnp.asarray(relief - jnp.sum(move * (slope + move / 2)), start.dtype)
+        # Under a heavy weight, a pull too weak to change x looks as if the set held it.
+        unseen = (tie * rounding) ** 2 * loose
+        gap = jnp.sum((move + slope + matmul(axes.rows, s.normal)) ** 2 + unseen) / 2
+        best = trees.select(gain > search.gain, (s.point, gain), (search.best, search.gain))
+        return _Search(s, *best, jnp.fmin(search.bound, gain + gap), search.rounds + 1)
+
+    def going(search: _Search) -> jax.Array:
+        short = search.bound > (1 + _GAP) * search.gain + blur
+        return short & (search.rounds < (_COSTLY_ROUNDS if region.costly else _ROUNDS))
+
+    zero, split = jnp.zeros((), start.dtype), _Split(0 * start, start, 0 * start, set_state)
+    search = jax.lax.while_loop(going, one_round, _Search(split, start, zero, zero + jnp.inf, zero))
+    return search.best, search.gain

@@ -1,0 +1,31 @@
+"""Loops and branches that run in Python on a plain call, which then compiles only what it needs."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from nasajax._jax import trees
+from nasajax._jax.trees import Scalar
+
+Carry = TypeVar("Carry")
+
+
+def repeat(going: Callable[[Carry], Scalar], body: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    if trees.traced(carry):
+        return jax.lax.while_loop(going, body, carry)
+    while going(carry):
+        carry = body(carry)
+    return carry
+
+
+def when(condition: Scalar, change: Callable[[Carry], Carry], value: Carry) -> Carry:
+    # Unlike `cond`, a loop is skipped under `vmap` too if no run needs it.
+    carry = condition, value
+    return repeat(lambda c: c[0], lambda c: (jnp.array(False), change(c[1])), carry)[1]
+
+
+def choose(condition: Scalar, a: Carry, b: Carry) -> Carry:
+    """`trees.select`, without a kernel to compile for each array."""
+    return jax.lax.cond(condition, lambda: a, lambda: b)

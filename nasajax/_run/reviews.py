@@ -1,0 +1,87 @@
+"""Pauses in a run, at which refinements look back over its samples.
+
+They come after steps 0, 32, 128, 512 and so on, whatever the run's length, so they cost a bounded
+share of it. The end of a call has a review too, which changes the answer but not the state. So a
+resumed run is the same as an unbroken one.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nasajax._core.step import Position
+from nasajax._jax import trees
+from nasajax._jax.loops import choose, repeat
+from nasajax._jax.trees import Count, Flag
+from nasajax._levels.replay import Replay
+from nasajax._run.loop import Loop, Run
+from nasajax._run.outputs import Answer
+
+_PAUSES = np.array([0, *32 * 4 ** np.arange(13), 2**31 - 1], np.int32)
+
+
+class Reviewed(NamedTuple):
+    answer: Answer
+    fitted: Flag  # Whether the answer is a review's.
+
+
+def with_pauses(
+    advance: Callable[[Run, Count], Run], loop: Loop, key: jax.Array, run: Run, until: Count
+) -> tuple[Run, Reviewed | None]:
+    """Has `advance` take the call's steps up to number `until`."""
+    if not loop.iteration.reviewers:
+        return advance(run, until), None
+
+    def stretch(carry: tuple[Run, Reviewed, Count, Flag]) -> tuple[Run, Reviewed, Count, Flag]:
+        run, _, stop, _ = carry
+        return _review(loop, key, advance(run, stop), stop, until)
+
+    run, reviewed, _, _ = repeat(lambda c: c[3], stretch, (run, *_first(loop, run, until)))
+    return run, reviewed
+
+
+def _stop(run: Run, earliest: Count, until: Count) -> jax.Array:
+    pauses = _PAUSES - run.origin
+    return jnp.minimum(jnp.min(jnp.where(pauses >= earliest, pauses, pauses[-1])), until)
+
+
+@jax.jit
+def _first(loop: Loop, run: Run, until: Count) -> tuple[Reviewed, Count, Flag]:
+    blank = Reviewed(loop.output.answer(run.state.kept, run.state.iterate), jnp.array(False))
+    return blank, _stop(run, run.done, until), jnp.array(True)
+
+
+@jax.jit
+def _review(
+    loop: Loop, key: jax.Array, run: Run, stop: Count, until: Count
+) -> tuple[Run, Reviewed, Count, Flag]:
+    """Returns the run, the answer so far, the next stop, and whether there is one."""
+    iteration, state = loop.iteration, run.state
+    old, going = state.iterate, (stop < until) & run.healthy
+    last = ~going & run.healthy & (run.origin + stop > 0) & (not loop.output.on_path)
+    past = Replay(iteration.levels, key, iteration.estimator.draws, old.iteration)
+    clock, reviewed = iteration.clock(old.iteration), Reviewed(loop.final(state), jnp.array(False))
+
+    for one in iteration.reviewers:
+        start = state.params if loop.output.on_path else reviewed.answer.params
+        at = Position(start, old.step_state, old.set_state)
+        review, memory = one.review(state.memories[one.name], at, past, iteration.region, going | last, last)
+        answer = Answer(review.x, review.estimate.objective, review.estimate.gradient)
+        reviewed = trees.select(review.sound & last, Reviewed(answer, jnp.array(True)), reviewed)
+
+        states = state.iterate.refinements
+        states = {
+            each.name: each.restart(states[each.name], review, clock)
+            for each in iteration.refinements
+            if each.name in states
+        }
+        new = state.iterate._replace(params=review.x, estimate=review.estimate, refinements=states)
+        kept = state.kept if loop.output.on_path else loop.output.start(new)
+        state = choose(going & review.restart, state._replace(iterate=new, kept=kept), state)
+        memory = trees.select(going, memory, state.memories[one.name])
+        state = state._replace(memories=state.memories | {one.name: memory})
+    state = iteration.placed(state, state.params)
+    return run._replace(state=state), reviewed, _stop(run, stop + 1, until), going
