@@ -13,9 +13,11 @@ from nasajax._methods.method import Method
 from nasajax._methods.two_draws import GradientStep
 from nasajax._refinements.adapt_beta import AdaptBeta
 from nasajax._refinements.answer import FinalStep, FreshAverage, PlainObjective
-from nasajax._refinements.clip import Clip
+from nasajax._refinements.trust import Trust
+from nasajax._refinements.metric import Metric
 from nasajax._refinements.for_optimizers import NoMomentum, SampleAhead
 from nasajax._refinements.lead import Lead
+from nasajax._refinements.newton import Newton
 from nasajax._refinements.reuse import Reuse
 from nasajax._refinements.rounding import Rounding
 from nasajax._refinements.warm_up import Scouting, WarmUp
@@ -26,7 +28,6 @@ from nasajax.sets._base import Penalty, Set
 __all__ = [
     "AdaptBeta",
     "BoundLevel",
-    "Clip",
     "Clock",
     "Composition",
     "Counter",
@@ -39,7 +40,9 @@ __all__ = [
     "LiNASA",
     "Linear",
     "Method",
+    "Metric",
     "Move",
+    "Newton",
     "NoMomentum",
     "Penalty",
     "PlainObjective",
@@ -53,6 +56,7 @@ __all__ = [
     "Scouting",
     "Set",
     "Step",
+    "Trust",
     "Update",
     "WarmUp",
     "chain_rule",

@@ -73,7 +73,7 @@ class Estimator(Node):
     repeats = False  # Whether it evaluates one sample at two points.
     per_item = False  # Whether it can leave per-item levels to their own rule.
     independent = True  # Whether a step's error is independent of the last step's.
-    newton = False  # Whether, with no settings, Newton's method corrects it.
+    curvature = False  # Whether, with no settings, it gets the refinements that learn F's.
 
     @property
     def name(self) -> str:

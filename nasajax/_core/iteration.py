@@ -145,7 +145,8 @@ class Iteration(Node):
 
         at, states = Position(x, state.step_state, state.set_state), dict(state.refinements)
         move = self._wrapped(unless_held, "move", states)
-        to = move(at, z, self.region, self.steered(state, clock))
+        clock = self.steered(state, clock)
+        to = move(at, clock.metric.direction(z), self.region, clock)
         return state._replace(
             step_state=to.state, set_state=to.set_state, refinements=_kept(states)
         ), to

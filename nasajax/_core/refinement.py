@@ -9,6 +9,7 @@ import jax
 from nasajax._core.estimator import Estimate, Estimator, Update
 from nasajax._core.schedule import Clock
 from nasajax._core.step import Position
+from nasajax._curvature.low_rank import Euclidean
 from nasajax._jax.node import Node
 from nasajax._jax.trees import Flag, Tree
 from nasajax._levels.composition import Composition, Draw, Move
@@ -19,15 +20,22 @@ Updater = Callable[..., Update]
 Mover = Callable[..., Position]
 
 
-class Review(NamedTuple):
-    """What a refinement makes of all the samples so far."""
+class Fit(NamedTuple):
+    """A point that a review has found."""
 
     x: Tree
     estimate: Estimate  # w and z there.
-    sound: jax.Array  # Whether these are fit to be the answer.
-    restart: jax.Array  # Whether they are so far ahead of the run that it should go on from them.
+    sound: jax.Array  # Whether it may be the answer.
+
+
+class Review(NamedTuple):
+    """What a refinement makes of all the samples so far."""
+
+    restart: jax.Array  # Whether the run should go on from the fit, or in the metric.
     beta: jax.Array  # A safe one to go on with.
-    noise: jax.Array  # The root mean square error of one step's gradient.
+    noise: jax.Array  # The size of the error in one step's gradient.
+    fit: Fit | None = None
+    metric: Euclidean | None = None
 
 
 class Refinement(Node):
@@ -109,7 +117,7 @@ class Refinement(Node):
         return None
 
     def review(
-        self, memory: Tree, at: Position, past: Replay, region: Set, wanted: Flag, last: Flag
+        self, memory: Tree, at: Position, clock: Clock, past: Replay, region: Set, wanted: Flag, last: Flag
     ) -> tuple[Review, Tree]:
         """Looks back over the samples from the answer so far, at each pause and at the end."""
         raise NotImplementedError(f"{self.name} must write review, or set reviews = False.")

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from nasajax._curvature.low_rank import Euclidean
+
 
 class Clock(NamedTuple):
     """Where a run stands. Before step 0 it holds x still, and may then move x for a while."""
@@ -14,6 +16,7 @@ class Clock(NamedTuple):
     step: jax.Array  # The step's number, which schedules read; negative before step 0.
     tau: Any
     beta: Any  # None until `AdaptBeta` has steered it.
+    metric: Euclidean = Euclidean()  # Of the proximal term.
 
 
 def default_tau(age: jax.Array, delay: int) -> jax.Array:

@@ -38,8 +38,6 @@ class Axes(NamedTuple):
         return cls(jnp.diag(lengths), jnp.diag(1 / lengths))
 
     def scaled(self, factor: Scalar) -> "Axes":
-        """With each axis longer by its factor."""
-        factor = jnp.reshape(factor, (-1, 1))
         return Axes(self.rows * factor, self.dual / factor)
 
     def energy(self, move: jax.Array) -> jax.Array:
@@ -54,27 +52,36 @@ class Axes(NamedTuple):
 
 def conjugate(
     rows: jax.Array, images: jax.Array, least: jax.Array, count: int | None = None
-) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Gram-Schmidt in the product of a matrix H, which is known by the `images` H rows.
 
     It takes the first `count` rows out of all that follow them. A row with no image is left alone.
-    Returns the new rows and images; each one's curvature, in absolute value and at least `least`;
-    and in row j, how much of new row j each old row held.
+    Returns the new rows and images, and each one's curvature: absolute, and at least `least`.
     """
     order, known = jnp.arange(len(rows)), jnp.any(images != 0, 1)
 
     def eliminate(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        rows, images, pivots, shares = carry
+        rows, images, pivots = carry
         own = jnp.maximum(jnp.abs(jnp.sum(rows * images, 1)), least)
         cross = jnp.where((order > j) & known, matmul(rows, images[j]), 0)
         # No positive curvature breaks this bound, which tames any other (Gill and Murray).
         pivot = jnp.maximum(own[j], jnp.max(cross * (cross / own)) / 2)
         share = cross / pivot
         rows, images = (a - share[:, None] * a[j] for a in (rows, images))
-        return rows, images, pivots.at[j].set(pivot), shares.at[j].add(share)
+        return rows, images, pivots.at[j].set(pivot)
 
-    start = rows, images, least, jnp.eye(len(rows), dtype=rows.dtype)
-    return jax.lax.fori_loop(0, len(rows) if count is None else count, eliminate, start)
+    count = len(rows) if count is None else count
+    return jax.lax.fori_loop(0, count, eliminate, (rows, images, least))
+
+
+def _inverse(lower: jax.Array) -> jax.Array:
+    """Of a triangular matrix. Updating the inverse beside it would let the two drift apart."""
+
+    def substitute(j: jax.Array, found: jax.Array) -> jax.Array:
+        unit = jnp.arange(len(lower)) == j
+        return found.at[j].set((unit - matmul(lower[j], found)) / lower[j, j])
+
+    return jax.lax.fori_loop(0, len(lower), substitute, jnp.zeros_like(lower))
 
 
 def measured(axes: Axes, images: jax.Array, longest: jax.Array) -> tuple[Axes, jax.Array]:
@@ -89,6 +96,7 @@ def measured(axes: Axes, images: jax.Array, longest: jax.Array) -> tuple[Axes, j
     least = jnp.maximum(jnp.sum((axes.rows / longest) ** 2, 1), 1 / jnp.where(blind, _BLIND_DROP, _DROP))
     least = jnp.where(tame, jnp.fmin(least, 1), jnp.where(own < jnp.inf, jnp.minimum(own, _WILD**2), _WILD))
     images = jnp.where((tame & ~blind)[:, None], images + ridge, 0)
-    rows, _, pivots, shares = conjugate(axes.rows, images, least.astype(own.dtype))
+    rows, _, pivots = conjugate(axes.rows, images, least.astype(own.dtype))
     changed = jnp.any(((pivots > 8) | (pivots < 1 / 8)) & ~blind)
-    return Axes(rows, matmul(shares, axes.dual)).scaled(pivots**-0.5), changed
+    rows /= jnp.sqrt(pivots)[:, None]
+    return Axes(rows, _inverse(rows).T), changed

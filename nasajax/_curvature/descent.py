@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from nasajax._curvature import subproblem
 from nasajax._curvature.axes import Axes, lengths, matmul, measured
 from nasajax._jax import trees
-from nasajax._jax.loops import choose, when
+from nasajax._jax.loops import choose
 from nasajax._jax.trees import Flag, Scalar, Tree
 from nasajax._levels.replay import Replay
 from nasajax.sets._base import Set
@@ -54,6 +54,7 @@ class Search(NamedTuple):
     stretch: jax.Array  # Grows while steps fall short, as on an exponential.
     part: jax.Array  # The steps whose samples give the curvature.
     passes: jax.Array
+    probes: jax.Array  # The most that may yet come before the next pass.
 
 
 def blank(x: jax.Array) -> Model:
@@ -83,16 +84,16 @@ def descend(
         height = w[-1] + region.penalty(unflatten(x))
         return Point(x, w, ravel_pytree(gradient)[0], height.astype(x.dtype))
 
-    def probe(here: Point, model: Model, part: jax.Array) -> tuple[Model, jax.Array]:
-        axes, _, radius, longest = model
+    def probe(s: Search) -> Search:
+        here, part, (axes, _, radius, longest) = s.here, s.part, s.model
         downhill = jnp.where(matmul(axes.rows, here.gradient) > 0, -radius, radius)[:, None]
         points = here.x + jnp.pad(downhill * axes.rows, ((1, 0), (0, 0)))
-        few = past.replace(steps=part, points=size + 1)
+        few = past.replace(steps=part * (s.probes > 0), points=size + 1)
         gradients = jax.vmap(lambda x: evaluate(few, x).gradient)(points)
         error = (gradients[0] - here.gradient) * jnp.sqrt(part * steps / jnp.maximum(steps - part, 1))
         axes, changed = measured(axes, (gradients[1:] - gradients[0]) / downhill, longest / radius)
-        if DEBUG: jax.debug.print("   probe part {} radius {} change {}", part, radius, changed)
-        return Model(axes, error, radius, longest), changed
+        if DEBUG: jax.debug.print("   probe part {} radius {} change {} long {} len {} own {} x {}", part, radius, changed, longest, lengths(axes.rows)[-3:]*radius, jnp.sum(s.model.axes.rows*(gradients[1:] - gradients[0]) / downhill,1)[-3:], here.x[-2:])
+        return s._replace(model=Model(axes, error, radius, longest), probes=changed * (s.probes - 1))
 
     def plan(s: Search) -> Search:
         here, axes = s.here, s.model.axes
@@ -109,17 +110,12 @@ def descend(
         blur = jnp.sum((eps * axes.stiffness * here.x) ** 2)
         radius = jnp.sqrt(jnp.maximum((wobble + step / 100) / size, 1e4 * blur))
         radius = jnp.where((radius > 0) & (radius < jnp.inf), radius, s.model.radius)
-        model = s.model._replace(radius=radius, longest=10 * jnp.sum(lengths(moves)))
+        model = s.model._replace(radius=radius, longest=10 * jnp.sum(lengths(moves)) + lengths(here.x) / 4)
         noise = wobble * few / steps / 2 + 100 * blur
         return s._replace(model=model, plan=Plan(points[0], gains[0], noise))
 
-    def refine(carry: tuple[Search, jax.Array, Flag]) -> tuple[Search, jax.Array, Flag]:
-        s, probes, _ = carry
-        model, changed = when(probes > 0, lambda m: probe(s.here, m[0], s.part), (s.model, jnp.array(False)))
-        return plan(s._replace(model=model)), probes - 1, changed & (probes > 1)
-
-    def iterate(s: Search) -> Search:
-        old, new, first = s.here, evaluate(past, s.plan.trial), s.passes == 0
+    def try_step(s: Search) -> Search:
+        old, new, first = s.here, evaluate(past.replace(steps=past.steps * (s.probes == 0)), s.plan.trial), s.passes == 0
         step = new.x - old.x
         bend = jnp.sum((new.gradient - old.gradient) * step)
         modelled = s.model.axes.energy(step) / s.stretch
@@ -142,7 +138,7 @@ def descend(
         guess = Model(Axes.diagonal(diagonal), model.error, 0.03 * root, jnp.inf * root)
         unknown = model.radius == 0
         again = jnp.where(first, finite & (unknown | last), (taken & far) | wider)
-        s = Search(
+        return Search(
             choose(taken | first, new, old),
             choose(unknown, guess, model),
             s.plan,
@@ -150,16 +146,20 @@ def descend(
             stretch,
             jnp.where(wider, jnp.minimum(4 * s.part, half), s.part),
             s.passes + 1,
+            (again * _MOST_PROBES * (1 + unknown)).astype(jnp.int32),
         )
-        probes = again * _MOST_PROBES * (1 + unknown)
-        return jax.lax.while_loop(lambda c: c[2], refine, (s, probes, jnp.array(True)))[0]
+
+    def iterate(s: Search) -> Search:
+        # Under `vmap` both sides of a branch run, so each part above reads no samples out of turn.
+        s = jax.lax.cond(s.probes == 0, try_step, lambda s: s, s)
+        return plan(jax.lax.cond(s.probes > 0, probe, lambda s: s, s))
 
     def going(s: Search) -> jax.Array:
-        enough = jnp.where(last, 0.05, jnp.where(s.passes == 1, 4, 0.5)) * s.plan.noise
-        return wanted & ((s.passes == 0) | ((s.plan.gain > enough) & (s.passes < _MOST_PASSES)))
+        enough = jnp.where(last, 0.05, jnp.where(s.passes == 1, 12, 1)) * s.plan.noise
+        return wanted & ((s.passes == 0) | (s.probes > 0) | ((s.plan.gain > enough) & (s.passes < _MOST_PASSES)))
 
     zero = jnp.zeros((), start.dtype)
     here = Point(start, tuple(trees.zeros(level.result) for level in past.levels), 0 * start, zero)
     part = jnp.maximum(past.steps // 32, -(-ROWS_PER_PARAMETER * size // per_step))
-    first = Search(here, model, Plan(start, zero, zero), zero, zero + 1, jnp.minimum(part, half), jnp.int32(0))
+    first = Search(here, model, Plan(start, zero, zero), zero, zero + 1, jnp.minimum(part, half), jnp.int32(0), jnp.int32(0))
     return jax.lax.while_loop(going, iterate, first)

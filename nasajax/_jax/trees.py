@@ -75,11 +75,20 @@ def total(a: Tree) -> jax.Array:
 
 def dot(a: Tree, b: Tree) -> jax.Array:
     # Not a matrix product, which accelerators would take at reduced precision.
-    return total(jax.tree.map(operator.mul, a, b))
+    return total(multiply(a, b))
 
 
 def square(a: Tree) -> jax.Array:
     return dot(a, a)
+
+
+def magnitude(a: Tree) -> jax.Array:
+    """About |a|, with no square, which would leave float32's range in very large or small units."""
+    return total(jax.tree.map(jnp.abs, a)) / math.sqrt(size(a))
+
+
+def multiply(a: Tree, b: Tree) -> Tree:
+    return jax.tree.map(operator.mul, a, b)
 
 
 def shrinkage(a: Tree, bound: Scalar) -> jax.Array:

@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from nasajax._jax import trees
 from nasajax._jax.trees import Count, Flag, Scalar, Tree
@@ -15,6 +17,7 @@ from nasajax._sampling.tables import Minibatch
 
 _CHUNK_WORK = 2**18
 _PROBES = 8
+_FEW = 4  # Values, whose whole Jacobian costs less than a second pass over the data.
 
 # Maps (samples, weights) to their weighted sum of a level, or of its pullback.
 Summand = Callable[[Tree, jax.Array], Tree]
@@ -111,12 +114,8 @@ def _expected(level: BoundLevel, x: Tree, y: Tree, expect: Expect) -> Linear:
     peak = None
     if level.average.logarithmic:
         peak = expect(lambda *chunk: _highest(evaluate(x, y, *chunk)), level.result, True)
-    if getattr(level.result, "shape", None) == ():  # One pass gives a scalar and its gradient.
-        both = jax.value_and_grad(functools.partial(weighted, peak), (0, 1))
-        value, slopes = expect(functools.partial(both, x, y), (level.result, (x, y)), False)
-        if peak is not None:
-            value, slopes = peak + jnp.log(value), trees.scale(1 / value, slopes)
-        return Linear(value, lambda cotangent: trees.scale(cotangent, slopes))
+    if trees.size(level.result) <= _FEW:
+        return _in_one_pass(level, functools.partial(weighted, peak), x, y, expect, peak)
     value = expect(functools.partial(weighted, peak, x, y), level.result, False)
     if level.average.logarithmic:
         value = trees.add(peak, jax.tree.map(jnp.log, value))
@@ -129,6 +128,24 @@ def _expected(level: BoundLevel, x: Tree, y: Tree, expect: Expect) -> Linear:
         return expect(summand, (x, y), False)
 
     return Linear(value, pull)
+
+
+def _in_one_pass(
+    level: BoundLevel, weighted: Callable[..., Tree], x: Tree, y: Tree, expect: Expect, peak: Tree
+) -> Linear:
+    blank, unflatten = ravel_pytree(trees.zeros(level.result))
+
+    def summand(*chunk: Tree) -> Tree:
+        value, pull = jax.vjp(lambda x, y: weighted(x, y, *chunk), x, y)
+        return value, [pull(unflatten(unit)) for unit in np.eye(blank.size, dtype=blank.dtype)]
+
+    mean, rows = expect(summand, (level.result, [(x, y)] * blank.size), False)
+
+    def pull(cotangent: Tree) -> tuple[Tree, Tree]:
+        shares = ravel_pytree(cotangent)[0] / (1 if peak is None else ravel_pytree(mean)[0])
+        return functools.reduce(trees.add, map(trees.scale, shares, rows), trees.zeros((x, y)))
+
+    return Linear(mean if peak is None else trees.add(peak, jax.tree.map(jnp.log, mean)), pull)
 
 
 def _averageable(level: BoundLevel, values: Tree, offset: Tree) -> Tree:

@@ -28,7 +28,7 @@ class LiNASA(Estimator):
     z⁺   = (1 - tau) z + tau (J_1 … J_T)ᵀ
     """
 
-    late = per_item = newton = True
+    late = per_item = curvature = True
 
     def update(self, levels: Composition, move: Move, *draws: Draw) -> Update:
         linears = levels.linearize(move.x, move.w, draws[0], move)  # Each G_i and J_i.

@@ -62,9 +62,9 @@ class Scale(NamedTuple):
     beta: jax.Array
     lag: Tree  # x less a recent average of it.
     spread: jax.Array  # The mean of |lag|².
-    force: jax.Array  # The mean of |beta (u - x)|², which is |z|² less what the set blocks.
+    force: jax.Array  # The mean of |u - x|², had beta always been what it is now.
     speed: jax.Array  # A short mean of |u - x|².
-    power: jax.Array  # The mean of the sampled gradient's square.
+    power: jax.Array  # The mean size of a sampled gradient.
     stride: jax.Array  # The largest tau / beta at which x was seen to drift.
     reach: jax.Array  # How far, squared, noise alone could have taken x from its average.
     overshoot: Overshoot | None = None
@@ -92,10 +92,9 @@ class AdaptBeta(Refinement):
         return clock._replace(beta=state.beta)
 
     def restart(self, state: Scale, review: Review, clock: Clock) -> Scale:
-        beta, power = review.beta, review.noise**2
-        force = power * clock.tau / 2
-        speed = force / beta / beta
-        new = Scale(beta, trees.zeros(state.lag), speed, force, speed, power, clock.tau / beta, 0 * speed)
+        beta, power, lag = review.beta, review.noise, trees.zeros(state.lag)
+        speed = (power / beta) ** 2 * clock.tau / 2
+        new = Scale(beta, lag, speed, speed, speed, power, clock.tau / beta, 0 * speed)
         return trees.cast(new._replace(overshoot=trees.zeros(state.overshoot)), state)
 
     def adapt(self, old: Scale, clock: Clock, move: Move, update: Update, new: Estimate) -> Scale:
@@ -103,6 +102,7 @@ class AdaptBeta(Refinement):
             raise ValueError("This estimator's z is no average. Declare it, with momentum = False.")
         # The move that was meant, not the one that rounding left.
         x, dx = move.x, move.dx if move.lost is None else trees.add(move.dx, move.lost)
+        dx = clock.metric.of_move(dx)
         age, warm, (memory, tau, rate) = clock.age, clock.age < 0, recent(clock)
         time, delay = memory * tau, self.delay
         # With no momentum a wild sample goes straight in, so steps are shorter, once grown.
@@ -121,29 +121,33 @@ class AdaptBeta(Refinement):
         distance = jnp.minimum(size := trees.square(lag), 2.5 * time * (speed + now / 3))
         lag = trees.scale(jnp.where(size > 0, jnp.sqrt(distance / size), 1), lag)
 
-        power = trees.toward(old.power, trees.square(update.gradient), rate)
+        power = trees.toward(old.power, trees.magnitude(clock.metric.of_slope(update.gradient)), rate)
         spread = trees.toward(old.spread, distance, rate)
-        force = trees.toward(old.force, now * old.beta**2, rate)
+        force = trees.toward(old.force, now, rate)
         first = _first_distance(x, new.objective, power)
         spread, force, speed = trees.select(
-            warm, (first, trees.square(new.gradient), first / settle), (spread, force, speed)
+            warm, (first, first / settle, first / settle), (spread, force, speed)
         )
 
-        beta = jnp.sqrt(settle * force) / jnp.sqrt(spread)
-        beta = jnp.where((beta > 0) & jnp.isfinite(beta), beta, old.beta)
+        # No square has F's units, which could take it out of float32's range.
+        z = clock.metric.of_slope(new.gradient)
+        unit = jnp.where(warm, power * jnp.sqrt(trees.square(trees.scale(1 / power, z)) / force), old.beta)
+        beta = unit * jnp.sqrt(settle * force / spread)
+        known = (beta > 0) & jnp.isfinite(beta)
+        beta = jnp.where(known, beta, old.beta)
         # Where F is flat x never settles, and the step would grow for ever. Only drift may raise
         # it, after the first steps, which are too few to show drift. Noise alone gives about a
         # fifth of time * force, by the 5 in the lag's decay, and a lower threshold sends runs away.
-        drifting = (distance * old.beta**2 > 0.3 * time * force) | (age < 64)
+        drifting = (distance > 0.3 * time * force) | (age < 64)
         stride = jnp.where(warm, tau / beta, jnp.maximum(old.stride, drifting * tau / beta))
         beta = jnp.maximum(beta, tau / (2.5 * stride))
-        z = new.gradient
         if overshoot is not None:
             beta = jnp.maximum(beta, tau * overshoot.stiffness)
             z = trees.scale(old.beta / tau, overshoot.velocity)  # A tiny sample would leap.
         # A wild sample in the warm-up can leave steps too small to change x, or to be measured.
-        visible = tau * _beta_at_rounding(x, z)
+        visible = tau * power * _beta_at_rounding(clock.metric.of_move(x), trees.scale(1 / power, z))
         beta = jnp.where((age < 512) & (visible > 0), jnp.minimum(beta, visible), beta)
+        force = jnp.where(known, force * (unit / beta) ** 2, 0)
         return Scale(beta, lag, spread, force, speed, power, stride, 0.4 * time * speed, overshoot)
 
 
@@ -155,6 +159,6 @@ def _beta_at_rounding(x: Tree, z: Tree) -> jax.Array:
 
 def _first_distance(x: Tree, objective: jax.Array, power: jax.Array) -> jax.Array:
     """The square of a safe first move. Drift multiplies it within a few steps."""
-    size, fall = trees.square(x), objective**2 / power
+    size, fall = trees.square(x), (objective / power) ** 2
     guess = 1e-6 * jnp.where((size > 0) & (fall > 0), jnp.minimum(size, fall), jnp.fmax(size, fall))
     return jnp.maximum(jnp.where((guess > 0) & jnp.isfinite(guess), guess, 1e-12), 1e-10 * size)

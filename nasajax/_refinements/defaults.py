@@ -4,7 +4,8 @@ from nasajax._core.estimator import Estimator
 from nasajax._core.refinement import Refinement
 from nasajax._refinements.adapt_beta import AdaptBeta
 from nasajax._refinements.answer import FinalStep, FreshAverage, PlainObjective
-from nasajax._refinements.clip import Clip
+from nasajax._refinements.trust import Trust
+from nasajax._refinements.metric import Metric
 from nasajax._refinements.for_optimizers import NoMomentum, SampleAhead
 from nasajax._refinements.lead import Lead
 from nasajax._refinements.newton import Newton
@@ -25,13 +26,13 @@ def untuned(estimator: Estimator, tau_given: bool) -> list[Refinement]:
         Scouting() if tau_given else None,
         PlainObjective() if estimator.late else None,
         Reuse() if estimator.draws == 1 and not tau_given else None,
-        Clip(),
+        Trust(),
         Lead() if estimator.late and estimator.momentum else None,
         Rounding(),
         AdaptBeta(),
         FreshAverage(),
         FinalStep(),
-        Newton() if estimator.newton and not tau_given else None,
+        *([Metric(), Newton()] if estimator.curvature and not tau_given else []),
     )
 
 

@@ -18,20 +18,16 @@ class Lead(Refinement):
     """Extrapolates z by a step and a half, so that flat directions converge sooner.
 
     A sample reaches x one step late, and that delay is what sets x swinging once the step size
-    passes one over the curvature. The state is what the next step must take back from z. It costs
-    a copy of x, so it is off above `max_size` parameters.
+    passes one over the curvature. The state is what the next step must take back from z.
     """
 
-    static = ("max_size",)
-
-    def __init__(self, steps: Scalar = 1.5, max_size: int = trees.LARGE) -> None:
+    def __init__(self, steps: Scalar = 1.5) -> None:
         self.steps = checks.non_negative(steps, "Lead's steps")
-        self.max_size = checks.count(max_size, "Lead's max_size", 0)
 
     def bind(self, estimator: Estimator, levels: Composition, x: Tree, region: Set) -> Self | None:
         if not estimator.momentum:
             raise ValueError(f"Lead extrapolates an average, and {estimator.name}'s z is none.")
-        return self if trees.size(x) <= self.max_size else None
+        return self
 
     def start(self, x: Tree, estimate: Estimate) -> Tree:
         return trees.zeros(x)
@@ -47,4 +43,4 @@ class Lead(Refinement):
         return None  # It is finite if z is.
 
     def restart(self, state: Tree, review: Review, clock: Clock) -> Tree:
-        return trees.zeros(state)
+        return state if review.fit is None else trees.zeros(state)

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from nasajax._core.estimator import Estimate, Estimator
-from nasajax._core.refinement import Refinement, Review
+from nasajax._core.refinement import Fit, Refinement, Review
+from nasajax._core.schedule import Clock
 from nasajax._core.step import Position
 from nasajax._curvature import descent
 from nasajax._curvature.axes import lengths
@@ -42,7 +43,7 @@ class Newton(Refinement):
         return descent.blank(ravel_pytree(x)[0])
 
     def review(
-        self, memory: descent.Model, at: Position, past: Replay, region: Set, wanted: Flag, last: Flag
+        self, memory: descent.Model, at: Position, clock: Clock, past: Replay, region: Set, wanted: Flag, last: Flag
     ) -> tuple[Review, descent.Model]:
         start, unflatten = ravel_pytree(at.x)
         least = -(-_LEAST_ROWS * start.size // past.rows_per_step) if past.rows_per_step else 0
@@ -57,10 +58,10 @@ class Newton(Refinement):
         # Where F is flat the curvature says little, but steps no longer than the jump are safe.
         beta = jnp.maximum(jnp.sum(axes.dual**2), noise / jump)
         sound = wanted & jnp.isfinite(here.height + jnp.sum(0 * here.gradient))
-        restart = sound & (found.gained > 2 * found.plan.noise) & jnp.isfinite(beta)
+        restart = sound & (found.gained > 6 * found.plan.noise) & jnp.isfinite(beta)
         estimate = Estimate.of(here.w, unflatten(here.gradient))
         learned = sound & jnp.isfinite(jnp.sum(0 * axes.rows * axes.dual) + noise)
         return (
-            Review(unflatten(here.x), estimate, sound, restart, beta, noise),
+            Review(restart, beta, noise, Fit(unflatten(here.x), estimate, sound)),
             choose(learned, found.model, memory),
         )

@@ -56,4 +56,4 @@ class Rounding(Refinement):
         return None  # It is finite if x, w and z are.
 
     def restart(self, state: Tree, review: Review, clock: Clock) -> Tree:
-        return trees.zeros(state)
+        return state if review.fit is None else trees.zeros(state)

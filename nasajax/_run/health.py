@@ -48,12 +48,13 @@ def start(state: Iterate) -> Health:
 
 
 def judge(
-    first: Health, state: Iterate, height: Scalar, warm: jax.Array, valid: jax.Array
+    first: Health, state: Iterate, height: Scalar, warm: jax.Array, valid: jax.Array, adapted: bool
 ) -> Health:
     """Returns the health after a block of steps, whose sampled objective averaged `height`."""
     now = _measure(first.status, state)
     # Leaving a saddle multiplies the gradient and x too, but then the objective falls.
-    climbed = height - first.objective > _GROWTH * jnp.abs(first.objective)
+    # One rare sample can do all three, and where beta is adapted the run comes back.
+    climbed = (height - first.objective > _GROWTH * jnp.abs(first.objective)) & (not adapted)
     limit = jnp.where(climbed, _GROWTH**2, _RUNAWAY**2) * first.slope
     diverged = ~warm & (now.slope > limit) & (limit > 0) & (now.size > 100 * first.size)
     broken = (state.streak >= PATIENCE) | (

@@ -82,7 +82,8 @@ class Average(Last):
         lag = trees.add(kept, trees.sub(change, trees.scale(prepared, trees.add(kept, change))))
         for one in iteration.refinements:
             if (reach := one.reach(new.refinements)) is not None:
-                lag = trees.scale(trees.shrinkage(lag[0], reach), lag)
+                behind = iteration.steered(new, iteration.clock(new.iteration)).metric.of_move(lag[0])
+                lag = trees.scale(trees.shrinkage(behind, reach), lag)
         return lag
 
     def answer(self, kept: Tree, state: Iterate) -> Answer:
@@ -92,9 +93,8 @@ class Average(Last):
         clock = iteration.steered(state, iteration.clock(state.iteration - 1))
         for one in iteration.refinements:
             at = Position(answer.params, state.step_state, state.set_state)
-            answer = answer._replace(
-                params=one.finish(at, answer.gradient, iteration.region, clock)
-            )
+            z = clock.metric.direction(answer.gradient)
+            answer = answer._replace(params=one.finish(at, z, iteration.region, clock))
         return answer
 
 

@@ -12,12 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nasajax._core.refinement import Review
+from nasajax._core.schedule import Clock
 from nasajax._core.step import Position
 from nasajax._jax import trees
 from nasajax._jax.loops import choose, repeat
 from nasajax._jax.trees import Count, Flag
 from nasajax._levels.replay import Replay
-from nasajax._run.loop import Loop, Run
+from nasajax._run.loop import Loop, Run, State
 from nasajax._run.outputs import Answer
 
 _PAUSES = np.array([0, *32 * 4 ** np.arange(13), 2**31 - 1], np.int32)
@@ -63,25 +65,30 @@ def _review(
     old, going = state.iterate, (stop < until) & run.healthy
     last = ~going & run.healthy & (run.origin + stop > 0) & (not loop.output.on_path)
     past = Replay(iteration.levels, key, iteration.estimator.draws, old.iteration)
-    clock, reviewed = iteration.clock(old.iteration), Reviewed(loop.final(state), jnp.array(False))
+    clock = iteration.steered(old, iteration.clock(old.iteration))
+    reviewed = Reviewed(loop.final(state), jnp.array(False))
 
     for one in iteration.reviewers:
         start = state.params if loop.output.on_path else reviewed.answer.params
         at = Position(start, old.step_state, old.set_state)
-        review, memory = one.review(state.memories[one.name], at, past, iteration.region, going | last, last)
-        answer = Answer(review.x, review.estimate.objective, review.estimate.gradient)
-        reviewed = trees.select(review.sound & last, Reviewed(answer, jnp.array(True)), reviewed)
-
-        states = state.iterate.refinements
-        states = {
-            each.name: each.restart(states[each.name], review, clock)
-            for each in iteration.refinements
-            if each.name in states
-        }
-        new = state.iterate._replace(params=review.x, estimate=review.estimate, refinements=states)
-        kept = state.kept if loop.output.on_path else loop.output.start(new)
-        state = choose(going & review.restart, state._replace(iterate=new, kept=kept), state)
-        memory = trees.select(going, memory, state.memories[one.name])
+        review, memory = one.review(state.memories[one.name], at, clock, past, iteration.region, going | last, last)
+        if (fit := review.fit) is not None:
+            answer = Answer(fit.x, fit.estimate.objective, fit.estimate.gradient)
+            reviewed = choose(fit.sound & last, Reviewed(answer, jnp.array(True)), reviewed)
+        state = choose(going & review.restart, _restarted(loop, state, review, clock), state)
+        memory = choose(going, memory, state.memories[one.name])
         state = state._replace(memories=state.memories | {one.name: memory})
     state = iteration.placed(state, state.params)
     return run._replace(state=state), reviewed, _stop(run, stop + 1, until), going
+
+
+def _restarted(loop: Loop, state: State, review: Review, clock: Clock) -> State:
+    old = state.iterate.refinements
+    stateful = (one for one in loop.iteration.refinements if one.name in old)
+    states = {one.name: one.restart(old[one.name], review, clock) for one in stateful}
+    new = state.iterate._replace(refinements=states)
+    if review.fit is None:
+        return state._replace(iterate=new)
+    new = new._replace(params=review.fit.x, estimate=review.fit.estimate)
+    kept = state.kept if loop.output.on_path else loop.output.start(new)
+    return state._replace(iterate=new, kept=kept)
