@@ -26,6 +26,7 @@ class Fit(NamedTuple):
     x: Tree
     estimate: Estimate  # w and z there.
     sound: jax.Array  # Whether it may be the answer.
+    stationary: jax.Array  # Whether it may even if the steps have failed.
 
 
 class Review(NamedTuple):

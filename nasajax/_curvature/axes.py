@@ -16,7 +16,7 @@ from nasajax.sets._base import norm
 
 # One measurement divides an axis's curvature by at most the first, or by the second if it saw
 # next to none. Above the third, the probe went too far to say more than that it did.
-_DROP, _BLIND_DROP, _WILD = 1e4, 10.0, 1e3
+_DROP, _BLIND_DROP, _WILD = 1e4, 3.0, 1e3
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -84,7 +84,7 @@ def _inverse(lower: jax.Array) -> jax.Array:
     return jax.lax.fori_loop(0, len(lower), substitute, jnp.zeros_like(lower))
 
 
-def measured(axes: Axes, images: jax.Array, longest: jax.Array) -> tuple[Axes, jax.Array]:
+def measured(axes: Axes, images: jax.Array, longest: jax.Array, safe: jax.Array) -> tuple[Axes, jax.Array]:
     """New axes, from the old ones' `images` under the curvature, and whether they changed much.
 
     No axis grows past the length `longest`.
@@ -94,7 +94,7 @@ def measured(axes: Axes, images: jax.Array, longest: jax.Array) -> tuple[Axes, j
     # Without a ridge, exactly collinear parameters would wander off on rounding errors.
     ridge = jnp.finfo(own.dtype).eps ** 1.4 * axes.rows * jnp.sum(axes.dual**2, 0)
     least = jnp.maximum(jnp.sum((axes.rows / longest) ** 2, 1), 1 / jnp.where(blind, _BLIND_DROP, _DROP))
-    least = jnp.where(tame, jnp.fmin(least, 1), jnp.where(own < jnp.inf, jnp.minimum(own, _WILD**2), _WILD))
+    least = jnp.where(tame, jnp.fmin(least, 1), jnp.where(own < jnp.inf, jnp.minimum(own, _WILD**2), jnp.where(safe > 0, jnp.clip(jnp.sum((axes.rows / safe) ** 2, 1), _WILD, 1e12), _WILD)))
     images = jnp.where((tame & ~blind)[:, None], images + ridge, 0)
     rows, _, pivots = conjugate(axes.rows, images, least.astype(own.dtype))
     changed = jnp.any(((pivots > 8) | (pivots < 1 / 8)) & ~blind)

@@ -96,11 +96,11 @@ def compose(
     levels: Composition, x: Tree, choose: Callable[[int, BoundLevel, Tree], Expect]
 ) -> tuple[tuple[Tree, ...], Tree]:
     """Each level's value, and the gradient, with the expectations taken as `choose` says."""
-    linears, w, y = [], [], None
+    linears, y = [], None
     for i, level in enumerate(levels):
         linears.append(_expected(level, x, y, choose(i, level, y)))
-        w.append(y := level.admit(linears[-1].value))
-    return tuple(w), chain_rule(linears)
+        y = level.admit(linears[-1].value)
+    return tuple(linear.value for linear in linears), chain_rule(linears)
 
 
 def _expected(level: BoundLevel, x: Tree, y: Tree, expect: Expect) -> Linear:

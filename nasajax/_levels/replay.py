@@ -40,10 +40,11 @@ class Replay(Node):
         )
         return min(filter(None, rows), default=0)
 
-    def __call__(self, x: Tree) -> tuple[tuple[Tree, ...], Tree]:
-        """Each level's value at x, and the gradient."""
+    def __call__(self, x: Tree, counted: Count | None = None) -> tuple[tuple[Tree, ...], Tree]:
+        """Each level's value at x, and the gradient: on all the steps, or the first `counted`."""
+        counted = self.steps if counted is None else counted
         return expectation.compose(
-            self.levels, x, lambda i, level, _: functools.partial(self._total, i, level, x)
+            self.levels, x, lambda i, level, _: functools.partial(self._total, i, level, x, counted)
         )
 
     def _sources(self, i: int) -> list[tuple[int, int]]:
@@ -56,6 +57,7 @@ class Replay(Node):
         i: int,
         level: BoundLevel,
         x: Tree,
+        counted: Count,
         summand: expectation.Summand,
         like: Tree,
         highest: bool,
@@ -75,7 +77,7 @@ class Replay(Node):
         def term(state: None, index: jax.Array) -> tuple[None, Tree]:
             numbers = index * chunk + jnp.arange(chunk, dtype=jnp.int32)
             taken = jax.vmap(samples)(jnp.minimum(numbers, self.steps - 1))
-            weights = (numbers < self.steps) / (len(sources) * jnp.asarray(self.steps, float))
+            weights = (numbers < counted) / (len(sources) * jnp.asarray(counted, float))
             flat = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), taken)
             return state, summand(flat, jnp.repeat(weights, len(sources)))
 

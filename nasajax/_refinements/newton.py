@@ -47,21 +47,20 @@ class Newton(Refinement):
     ) -> tuple[Review, descent.Model]:
         start, unflatten = ravel_pytree(at.x)
         least = -(-_LEAST_ROWS * start.size // past.rows_per_step) if past.rows_per_step else 0
-        wanted &= past.steps >= least
         # A pause need only keep the run near the answer, which a share of the samples can do.
         share = jnp.clip(past.steps // 4, 16 * least + 16, None)
         past = past.replace(steps=jnp.where(last, past.steps, jnp.minimum(past.steps, share)))
-        found = descent.descend(past, region, at.set_state, at.x, memory, wanted, last)
+        found = descent.descend(past, region, at.set_state, at.x, memory, wanted, last, past.steps >= least)
 
-        here, (axes, error, _, _) = found.here, found.model
-        noise, jump = lengths(jnp.stack([error, here.x - start]))
+        here, (axes, error, *_) = found.here, found.model
+        noise, jump = lengths(jnp.stack([error, found.plan.trial - start]))
         # Where F is flat the curvature says little, but steps no longer than the jump are safe.
-        beta = jnp.maximum(jnp.sum(axes.dual**2), noise / jump)
+        beta = jnp.fmax(jnp.sum(axes.dual**2), noise / jump)
         sound = wanted & jnp.isfinite(here.height + jnp.sum(0 * here.gradient))
-        restart = sound & (found.gained > 6 * found.plan.noise) & jnp.isfinite(beta)
+        restart = sound & ((found.gained > 0) | (memory.radius == 0)) & jnp.isfinite(beta)
         estimate = Estimate.of(here.w, unflatten(here.gradient))
         learned = sound & jnp.isfinite(jnp.sum(0 * axes.rows * axes.dual) + noise)
         return (
-            Review(restart, beta, noise, Fit(unflatten(here.x), estimate, sound)),
+            Review(restart, beta, noise, Fit(unflatten(here.x), estimate, sound, sound & (found.plan.gain <= 12 * found.plan.noise))),
             choose(learned, found.model, memory),
         )

@@ -18,8 +18,8 @@ from nasajax.sets._base import Set
 class Trust(Refinement):
     """Shortens a move that is far longer than is usual, and leaves every sample whole in z.
 
-    The bound grows with the steps, and it remembers each large z for the rest of the run. So of
-    rare events that come again, only the first few are held back. The state is z's usual size.
+    The bound grows with the steps, and it is slow to forget a long move. So of rare events that
+    come again, only the first few are held back. The state is the usual size of z / beta.
     """
 
     static = ("momentum",)
@@ -35,7 +35,7 @@ class Trust(Refinement):
         self, state: jax.Array, inner: Mover, at: Position, *rest: Tree
     ) -> tuple[Position, jax.Array]:
         z, region, clock = rest
-        size, steps = trees.magnitude(z), jnp.maximum(clock.age, 0) + 16.0
+        size, steps = trees.magnitude(clock.metric.of_move(z)) / clock.beta, jnp.maximum(clock.age, 0) + 16.0
         fresh = (clock.age < 0) | (state == 0)
         ratio = jnp.where(fresh, 1, size / state)
         # One sample is a share tau of an average z, whose variance is tau / 2 of a sample's.

@@ -19,6 +19,7 @@ from nasajax._jax import trees
 from nasajax._jax.loops import choose, repeat
 from nasajax._jax.trees import Count, Flag
 from nasajax._levels.replay import Replay
+from nasajax._run.health import Status
 from nasajax._run.loop import Loop, Run, State
 from nasajax._run.outputs import Answer
 
@@ -62,24 +63,28 @@ def _review(
 ) -> tuple[Run, Reviewed, Count, Flag]:
     """Returns the run, the answer so far, the next stop, and whether there is one."""
     iteration, state = loop.iteration, run.state
-    old, going = state.iterate, (stop < until) & run.healthy
-    last = ~going & run.healthy & (run.origin + stop > 0) & (not loop.output.on_path)
-    past = Replay(iteration.levels, key, iteration.estimator.draws, old.iteration)
-    clock = iteration.steered(old, iteration.clock(old.iteration))
+    old, taken = state.iterate, run.origin + stop
+    # A rare event can throw the steps into an overflow, with nothing wrong in the samples.
+    thrown = (state.health.status == Status.NON_FINITE) & (taken > 0)
+    going = (stop < until) & (run.healthy | thrown)
+    last = (stop == until) & (run.healthy | thrown) & (taken > 0) & (not loop.output.on_path)
+    past = Replay(iteration.levels, key, iteration.estimator.draws, iteration.warm_up + taken)
+    clock = iteration.steered(old, iteration.clock(past.steps))
     reviewed = Reviewed(loop.final(state), jnp.array(False))
 
     for one in iteration.reviewers:
         start = state.params if loop.output.on_path else reviewed.answer.params
-        at = Position(start, old.step_state, old.set_state)
-        review, memory = one.review(state.memories[one.name], at, clock, past, iteration.region, going | last, last)
+        at, memory = Position(start, old.step_state, old.set_state), state.memories[one.name]
+        review, learned = one.review(memory, at, clock, past, iteration.region, going | last, last)
+        restart = going & review.restart & ~thrown
         if (fit := review.fit) is not None:
             answer = Answer(fit.x, fit.estimate.objective, fit.estimate.gradient)
             reviewed = choose(fit.sound & last, Reviewed(answer, jnp.array(True)), reviewed)
-        state = choose(going & review.restart, _restarted(loop, state, review, clock), state)
-        memory = choose(going, memory, state.memories[one.name])
-        state = state._replace(memories=state.memories | {one.name: memory})
-    state = iteration.placed(state, state.params)
-    return run._replace(state=state), reviewed, _stop(run, stop + 1, until), going
+            restart |= thrown & fit.stationary
+        state = choose(restart, _restarted(loop, state, review, clock), state)
+        state = state._replace(memories=state.memories | {one.name: choose(going, learned, memory)})
+    run = run._replace(state=iteration.placed(state, state.params))
+    return run, reviewed, _stop(run, stop + 1, until), going & run.healthy
 
 
 def _restarted(loop: Loop, state: State, review: Review, clock: Clock) -> State:
@@ -89,6 +94,8 @@ def _restarted(loop: Loop, state: State, review: Review, clock: Clock) -> State:
     new = state.iterate._replace(refinements=states)
     if review.fit is None:
         return state._replace(iterate=new)
-    new = new._replace(params=review.fit.x, estimate=review.fit.estimate)
+    # The fit has used every sample so far, those of steps that were dropped included.
+    counts = dict(iteration=clock.iteration, skipped=0 * new.skipped, streak=0 * new.streak)
+    new = new._replace(params=review.fit.x, estimate=review.fit.estimate, **counts)
     kept = state.kept if loop.output.on_path else loop.output.start(new)
-    return state._replace(iterate=new, kept=kept)
+    return state._replace(iterate=new, kept=kept, health=state.health._replace(status=jnp.int32(Status.COMPLETED)))

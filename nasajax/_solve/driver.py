@@ -80,7 +80,8 @@ def in_parts(
 
     def advance(stage: Stage, run: Run, stop: Count) -> Run:
         until, blocks = int(stop), 128 if loop.block == looping.MAX_BLOCK else 2
-        while (done := int(run.done)) < until and run.healthy:
+        # A review may yet rescue a failed run, which is then as it would be under `jit`.
+        while (done := int(run.done)) < until and (run.healthy or loop.iteration.reviewers):
             end, began = min((done // loop.block + blocks) * loop.block, until), time.perf_counter()
             run = jax.block_until_ready(_advance(loop, key, run, np.int32(end)))
             for level in loop.iteration.levels:
