@@ -11,12 +11,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from nasajax._jax.loops import choose
 from nasajax._jax.trees import Scalar
 from nasajax.sets._base import norm
 
 # One measurement divides an axis's curvature by at most the first, or by the second if it saw
 # next to none. Above the third, the probe went too far to say more than that it did.
-_DROP, _BLIND_DROP, _WILD = 1e4, 3.0, 1e3
+_DROP, _BLIND_DROP, _WILD = 1e4, 10.0, 1e3
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -52,51 +53,62 @@ class Axes(NamedTuple):
 
 def conjugate(
     rows: jax.Array, images: jax.Array, least: jax.Array, count: int | None = None
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> tuple[jax.Array, ...]:
     """Gram-Schmidt in the product of a matrix H, which is known by the `images` H rows.
 
     It takes the first `count` rows out of all that follow them. A row with no image is left alone.
-    Returns the new rows and images, and each one's curvature: absolute, and at least `least`.
+    Returns the new rows and images, each one's curvature (absolute, and at least `least`), and in
+    row j how much of new row j each old row held.
     """
     order, known = jnp.arange(len(rows)), jnp.any(images != 0, 1)
 
     def eliminate(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        rows, images, pivots = carry
+        rows, images, pivots, shares = carry
         own = jnp.maximum(jnp.abs(jnp.sum(rows * images, 1)), least)
         cross = jnp.where((order > j) & known, matmul(rows, images[j]), 0)
         # No positive curvature breaks this bound, which tames any other (Gill and Murray).
         pivot = jnp.maximum(own[j], jnp.max(cross * (cross / own)) / 2)
         share = cross / pivot
         rows, images = (a - share[:, None] * a[j] for a in (rows, images))
-        return rows, images, pivots.at[j].set(pivot)
+        return rows, images, pivots.at[j].set(pivot), shares.at[j].add(share)
 
     count = len(rows) if count is None else count
-    return jax.lax.fori_loop(0, count, eliminate, (rows, images, least))
+    return jax.lax.fori_loop(0, count, eliminate, (rows, images, least, jnp.eye(len(rows), dtype=rows.dtype)))
 
 
-def _inverse(lower: jax.Array) -> jax.Array:
-    """Of a triangular matrix. Updating the inverse beside it would let the two drift apart."""
-
-    def substitute(j: jax.Array, found: jax.Array) -> jax.Array:
-        unit = jnp.arange(len(lower)) == j
-        return found.at[j].set((unit - matmul(lower[j], found)) / lower[j, j])
-
-    return jax.lax.fori_loop(0, len(lower), substitute, jnp.zeros_like(lower))
-
-
-def measured(axes: Axes, images: jax.Array, longest: jax.Array, safe: jax.Array) -> tuple[Axes, jax.Array]:
+def measured(
+    axes: Axes, images: jax.Array, longest: jax.Array, exactly: jax.Array
+) -> tuple[Axes, jax.Array]:
     """New axes, from the old ones' `images` under the curvature, and whether they changed much.
 
-    No axis grows past the length `longest`.
+    No axis grows past the length `longest`. With `exactly`, that is the length of every flat one.
     """
     own = jnp.abs(jnp.sum(axes.rows * images, 1))
     tame, blind = own < _WILD, own < 1e-7
     # Without a ridge, exactly collinear parameters would wander off on rounding errors.
     ridge = jnp.finfo(own.dtype).eps ** 1.4 * axes.rows * jnp.sum(axes.dual**2, 0)
-    least = jnp.maximum(jnp.sum((axes.rows / longest) ** 2, 1), 1 / jnp.where(blind, _BLIND_DROP, _DROP))
-    least = jnp.where(tame, jnp.fmin(least, 1), jnp.where(own < jnp.inf, jnp.minimum(own, _WILD**2), jnp.where(safe > 0, jnp.clip(jnp.sum((axes.rows / safe) ** 2, 1), _WILD, 1e12), _WILD)))
     images = jnp.where((tame & ~blind)[:, None], images + ridge, 0)
-    rows, _, pivots = conjugate(axes.rows, images, least.astype(own.dtype))
-    changed = jnp.any(((pivots > 8) | (pivots < 1 / 8)) & ~blind)
-    rows /= jnp.sqrt(pivots)[:, None]
-    return Axes(rows, _inverse(rows).T), changed
+    least = jnp.clip((lengths(axes.rows) / longest) ** 2, 1e-30, 1e30)
+    least = jnp.where(exactly, least, jnp.clip(least, 1 / jnp.where(blind, _BLIND_DROP, _DROP), 1))
+    least = jnp.maximum(least, jnp.where(tame, 0, _WILD))
+    rows, _, pivots, shares = conjugate(axes.rows, images, least.astype(own.dtype))
+    changed = jnp.any(((pivots > 8) | (pivots < 1 / 8)) & (exactly | ~blind))
+    roots = jnp.sqrt(pivots)[:, None]
+    rows, dual = rows / roots, matmul(shares, axes.dual) * roots
+    # One step of Newton and Schulz's, or rounding would let the two drift apart.
+    return Axes(rows, 2 * dual - matmul(matmul(dual, rows.T), dual)), changed
+
+
+def after_step(axes: Axes, step: jax.Array, change: jax.Array) -> Axes:
+    """The BFGS update, given the `change` in the gradient. It is damped to a few times either way."""
+    s = matmul(axes.dual, step)
+    length = lengths(s)
+    s, y = s / length, matmul(axes.rows, change) / length
+    ratio = jnp.sum(s * y)
+    damped = jnp.clip(ratio, 1 / 4, 8)
+    share = jnp.minimum(jnp.where(damped == ratio, 1, (damped - 1) / (ratio - 1)), 30 / lengths(y - s))
+    y = jnp.where(jnp.isfinite(share * ratio), s + share * (y - s), 8 * s)
+    ratio = jnp.sum(s * y)
+    v = s / jnp.sqrt(ratio) - y / ratio
+    new = Axes(axes.rows + jnp.outer(v, matmul(s, axes.rows)), axes.dual - jnp.outer(s, matmul(v, axes.dual)) * jnp.sqrt(ratio))
+    return choose(jnp.isfinite(ratio), new, axes)

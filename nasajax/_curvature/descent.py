@@ -4,6 +4,7 @@ The gradient comes from all the samples, and the curvature from a part of them. 
 between the two gradients is a draw of the noise. No step is taken unless it lowers F on them all.
 """
 
+import dataclasses
 import os
 from typing import NamedTuple
 
@@ -11,16 +12,19 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from nasajax._core.step import Position
 from nasajax._curvature import subproblem
-from nasajax._curvature.axes import Axes, lengths, matmul, measured
+from nasajax._curvature.axes import Axes, after_step, lengths, matmul, measured
 from nasajax._jax import trees
 from nasajax._jax.loops import choose
 from nasajax._jax.trees import Count, Flag, Tree
 from nasajax._levels.replay import Replay
 from nasajax.sets._base import Set
 
+K = eval(os.environ.get("K", "0.8,0.3,4,30"))
 DEBUG = os.environ.get("DBG")
 _MOST_PASSES, _MOST_PROBES = 100, 3
+SIGNIFICANT, _LEFT = 12, 0.05  # A gain worth a step at a pause, and at the end, over the noise.
 _ROWS_FOR_CURVATURE = 32  # For each parameter, at least.
 # A search may cost this many passes, and this many steps' samples more, which a short run needs.
 _BUDGET, _ALLOWANCE = 16, 2**15
@@ -35,7 +39,7 @@ class Point(NamedTuple):
 
 
 class Model(NamedTuple):
-    """What is known of F's curvature and noise."""
+    """What one search hands to the next."""
 
     axes: Axes
     error: jax.Array  # A draw of the error in one step's gradient.
@@ -46,8 +50,8 @@ class Model(NamedTuple):
 
 
 class Plan(NamedTuple):
-    trial: jax.Array
-    gain: jax.Array  # What the model expects of it.
+    target: jax.Array  # The model's minimum.
+    gain: jax.Array  # What it expects there.
     noise: jax.Array  # The excess that the samples' noise alone leaves.
 
 
@@ -55,18 +59,21 @@ class Search(NamedTuple):
     here: Point
     model: Model
     plan: Plan
-    gained: jax.Array
+    trust: jax.Array  # The longest Euclidean step. It is finite only while the model is in doubt.
     stretch: jax.Array  # Grows while steps fall short, as on an exponential.
     part: jax.Array  # The steps whose samples give the curvature.
-    passes: jax.Array
     probes: jax.Array  # The most that may yet come before the next pass.
-    spent: jax.Array
+    since: jax.Array  # The passes since the last probe.
+    passes: jax.Array
+    spent: jax.Array  # In steps' samples.
+    stale: jax.Array  # Whether the last probe was far from here, or held back by `trust`.
     back: jax.Array  # Whether the next pass tries where the last search ended.
+    moved: jax.Array
 
 
 def blank(x: jax.Array) -> Model:
     zero = jnp.zeros((), x.dtype)
-    return Model(Axes.diagonal(jnp.ones_like(x)), jnp.zeros_like(x), zero, zero, x, zero + jnp.inf)
+    return Model(Axes.diagonal(jnp.ones_like(x)), 0 * x, zero, zero + jnp.inf, x, zero + jnp.inf)
 
 
 def first_lengths(x: jax.Array, gradient: jax.Array, height: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -78,111 +85,161 @@ def first_lengths(x: jax.Array, gradient: jax.Array, height: jax.Array) -> tuple
     return root / pull, root
 
 
-def descend(
-    past: Replay, region: Set, set_state: Tree, x: Tree, model: Model, wanted: Flag, last: Flag, ample: Flag
-) -> Search:
-    """Unless this is the `last` review, it stops at once if x is about as good as the samples."""
-    start, unflatten = ravel_pytree(x)
-    size, eps, per_step = len(start), jnp.finfo(start.dtype).eps, max(past.rows_per_step, 1)
-    steps, half = past.steps.astype(start.dtype), jnp.maximum(past.steps // 2, 1)
+@dataclasses.dataclass
+class Descent:
+    """The parts of one search."""
 
-    def evaluate(past: Replay, x: jax.Array, counted: Count | None = None) -> Point:
-        w, gradient = past(unflatten(x), counted)
-        height = w[-1] + region.penalty(unflatten(x))
+    past: Replay
+    region: Set
+    at: Position
+    last: Flag  # If not, the search stops at once where x is about as good as the samples.
+    ample: Flag  # Whether the samples are enough that their exact fit is no overfit.
+
+    def run(self, model: Model, wanted: Flag) -> Search:
+        x, steps = ravel_pytree(self.at.x)[0], self.past.steps
+        zero, none, no = jnp.zeros((), x.dtype), jnp.int32(0), jnp.array(False)
+        here = Point(x, tuple(trees.zeros(level.result) for level in self.past.levels), 0 * x, zero, no)
+        part = jnp.maximum(steps // 32, -(-_ROWS_FOR_CURVATURE * len(x) // self.rows_per_step))
+        part = jnp.minimum(part, self.half)
+        s = Search(here, model, Plan(x, zero, zero), zero + jnp.inf, zero + 1, part, none, none, none, zero, no, no, no)
+
+        def going(s: Search) -> jax.Array:
+            within = (s.passes < _MOST_PASSES) & (s.spent < _BUDGET * self.steps + _ALLOWANCE)
+            return wanted & within & self.useful(s)
+
+        def iterate(s: Search) -> Search:
+            # Under `vmap` both sides of a branch run, so neither part reads samples out of turn.
+            s = jax.lax.cond(s.probes == 0, self.try_step, lambda s: s, s)
+            s = self.plan(jax.lax.cond(s.probes > 0, self.probe, lambda s: s, s))
+            doubt = s.stale & ~self.useful(s)
+            return s._replace(probes=s.probes + doubt * _MOST_PROBES, trust=jnp.where(doubt, jnp.inf, s.trust))
+
+        s = jax.lax.while_loop(going, iterate, s)
+        return s._replace(model=s.model._replace(best=s.here.x, height=s.here.height))
+
+    @property
+    def steps(self) -> jax.Array:
+        return jnp.asarray(self.past.steps, jnp.result_type(*jax.tree.leaves(self.at.x)))
+
+    @property
+    def half(self) -> jax.Array:
+        return jnp.maximum(self.past.steps // 2, 1)
+
+    @property
+    def rows_per_step(self) -> int:
+        return max(self.past.rows_per_step, 1)
+
+    def tree(self, flat: jax.Array) -> Tree:
+        return ravel_pytree(self.at.x)[1](flat)
+
+    def useful(self, s: Search) -> jax.Array:
+        enough = jnp.where(self.last & self.ample, _LEFT, jnp.where(s.moved, 1, SIGNIFICANT))
+        due = (s.passes == 0) | (s.probes > 0) | s.back
+        return due | (s.plan.gain > enough * s.plan.noise) | self.steep(s)
+
+    def steep(self, s: Search) -> jax.Array:
+        """Far up an exponential one row outweighs the rest, so that any gain looks like noise."""
+        return self.ample & (s.plan.gain > jnp.maximum(jnp.abs(s.here.height) / 8, s.plan.noise / 1000))
+
+    def evaluate(self, past: Replay, x: jax.Array, counted: Count | None = None) -> Point:
+        w, gradient = past(self.tree(x), counted)
+        height = w[-1] + self.region.penalty(self.tree(x))
         admitted = tuple(level.admit(value) for level, value in zip(past.levels, w, strict=True))
-        clamped = jnp.any(jnp.abs(ravel_pytree(trees.sub(admitted, w))[0]) > 1e-3 * jnp.abs(ravel_pytree(w)[0]))
+        before, after = ravel_pytree(w)[0], ravel_pytree(admitted)[0]
+        clamped = jnp.any(jnp.abs(after - before) > 1e-3 * jnp.abs(before))
         return Point(x, admitted, ravel_pytree(gradient)[0], height.astype(x.dtype), clamped)
 
-    def steep(s: Search) -> jax.Array:
-        # Far up an exponential one row outweighs the rest, so that any gain looks like noise.
-        return ample & (s.plan.gain > jnp.abs(s.here.height) / 8) & (s.plan.gain > s.plan.noise / 100)
-
-    def probe(s: Search) -> Search:
-        here, part, (axes, _, radius, longest, _, _) = s.here, s.part, s.model
+    def probe(self, s: Search) -> Search:
+        """Measures the curvature along each axis, and draws the noise."""
+        here, (axes, _, radius, longest, _, _), size = s.here, s.model, len(s.here.x)
         downhill = jnp.where(matmul(axes.rows, here.gradient) > 0, -radius, radius)[:, None]
         points = here.x + jnp.pad(downhill * axes.rows, ((2, 0), (0, 0)))
-        apart = jnp.minimum(part, half)
-        counts = jnp.where(jnp.arange(size + 2) == 0, apart, part)
-        few = past.replace(steps=part * (s.probes > 0), points=size + 2)
-        gradients = jax.vmap(lambda *lane: evaluate(few, *lane).gradient)(points, counts)
-        error = (gradients[0] - here.gradient) * jnp.sqrt(apart * steps / jnp.maximum(steps - apart, 1))
-        axes, changed = measured(axes, (gradients[2:] - gradients[1]) / downhill, longest / radius, lengths(here.x) / radius)
-        if DEBUG: jax.debug.print("   probe part {} radius {} change {} long {} len {} own {} x {}", part, radius, changed, longest, lengths(axes.rows)[-3:]*radius, jnp.sum(s.model.axes.rows*(gradients[2:] - gradients[1]) / downhill,1)[-3:], here.x[-2:])
-        spent = s.spent + part * (size + 1) / 8 + size**2 / 64
-        return s._replace(model=s.model._replace(axes=axes, error=error), probes=changed * (s.probes - 1), spent=spent)
+        apart = jnp.minimum(s.part, self.half)
+        counts = jnp.where(jnp.arange(size + 2) == 0, apart, s.part)
+        few = self.past.replace(steps=s.part * (s.probes > 0), points=size + 2)
+        gradients = jax.vmap(lambda *lane: self.evaluate(few, *lane).gradient)(points, counts)
+        error = (gradients[0] - here.gradient) * jnp.sqrt(apart * self.steps / jnp.maximum(self.steps - apart, 1))
+        held = s.trust < jnp.inf
+        longest = jnp.where(held, s.trust / K[3], longest) / radius
+        axes, changed = measured(axes, (gradients[2:] - gradients[1]) / downhill, longest, held)
+        if DEBUG: jax.debug.print("   probe part {} radius {} change {} long {} len {} own {}", s.part, radius, changed, longest*radius, lengths(axes.rows)[-3:]*radius, jnp.sum(s.model.axes.rows*(gradients[2:] - gradients[1]) / downhill,1)[-3:])
+        return s._replace(
+            model=s.model._replace(axes=axes, error=jnp.nan_to_num(error)),
+            probes=changed * (s.probes - 1),
+            since=0 * s.since,
+            spent=s.spent + s.part * (size + 1.0) / 8 + size**2 / 64,
+            stale=held,
+        )
 
-    def plan(s: Search) -> Search:
-        here, axes = s.here, s.model.axes
+    def plan(self, s: Search) -> Search:
+        """Minimises the model, with the gradient as it is and with noise added."""
+        here, axes, eps = s.here, s.model.axes, jnp.finfo(s.here.x.dtype).eps
         # Probes reach as far as the noise of √rows samples would move the answer. That is near
         # enough for a smooth F, and far enough that many rows cross a kink.
-        few = jnp.sqrt(s.part.astype(start.dtype) / per_step)
+        few = jnp.sqrt(s.part.astype(here.x.dtype) / self.rows_per_step)
         pulls = jnp.stack([here.gradient, here.gradient + s.model.error / jnp.sqrt(few)])
-        long = axes.scaled(jnp.sqrt(s.stretch))
-        points, gains = jax.vmap(
-            lambda pull: subproblem.solve(long, pull, unflatten(here.x), region, set_state)
-        )(pulls)
+        long, x = axes.scaled(jnp.sqrt(s.stretch)), self.tree(here.x)
+        points, gains = jax.vmap(lambda pull: subproblem.solve(long, pull, x, self.region, self.at.set_state))(pulls)
         moves = jnp.stack([points[0] - here.x, points[1] - points[0]]) / s.stretch
         step, wobble = jax.vmap(axes.energy)(moves)
         blur = jnp.sum((eps * axes.stiffness * here.x) ** 2)
-        energy = (wobble + step / 100) / size
+        energy = (wobble + step / 100) / len(here.x)
         energy = jnp.clip(jnp.abs(here.height) / 100, energy / 1e6, energy)
         radius = jnp.sqrt(jnp.maximum(energy, 1e4 * blur))
         radius = jnp.where((radius > 0) & (radius < jnp.inf), radius, s.model.radius)
-        model = s.model._replace(radius=radius, longest=10 * jnp.sum(lengths(moves)) + lengths(here.x) / 4)
-        noise = wobble * few / steps / 2 + 100 * blur
-        return s._replace(model=model, plan=Plan(jnp.where(s.back, model.best, points[0]), gains[0], noise))
+        longest = jnp.nan_to_num(10 * jnp.sum(lengths(moves))) + lengths(here.x) / 4
+        plan = Plan(points[0], gains[0], wobble * few / self.steps / 2 + 100 * blur)
+        return s._replace(model=s.model._replace(radius=radius, longest=longest), plan=plan)
 
-    def try_step(s: Search) -> Search:
-        old, new, first = s.here, evaluate(past.replace(steps=past.steps * (s.probes == 0)), s.plan.trial), s.passes == 0
-        step = new.x - old.x
-        bend = jnp.sum((new.gradient - old.gradient) * step)
-        modelled = s.model.axes.energy(step) / s.stretch
+    def try_step(self, s: Search) -> Search:
+        """Makes a pass at the planned point, moves there if F falls, and learns from the result."""
+        old, model, plan, first = s.here, s.model, s.plan, s.passes == 0
+        share = jnp.fmin(s.trust / lengths(plan.target - old.x), 1)
+        trial = jnp.where(share < 1, old.x + share * (plan.target - old.x), plan.target)
+        past = self.past.replace(steps=self.past.steps * (s.probes == 0))
+        new = self.evaluate(past, jnp.where(s.back, model.best, trial))
+
+        step, change = new.x - old.x, new.gradient - old.gradient
+        bend, modelled = jnp.sum(change * step), model.axes.energy(step) / s.stretch
         # Near the end F is flat to rounding, and only its slopes still tell points apart.
-        fall, by_slopes = old.height - new.height, s.plan.gain + (modelled - bend) / 2
-        fall = jnp.where(jnp.abs(fall - by_slopes) <= 32 * eps * jnp.abs(old.height), by_slopes, fall)
-        finite = jnp.isfinite(new.height + jnp.sum(0 * new.gradient))
-        taken, ratio = finite & (old.clamped | ~new.clamped) & jnp.where(s.back, ~(new.height > old.height), fall > s.plan.gain / 20) & ~first, bend / modelled
-        far = (s.plan.gain > s.plan.noise * steps / s.part) | steep(s)
-        wrong = ~first & ~s.back & (s.stretch == 1) & ~((ratio < 1.5) & (far | (ratio > 0.5)))
-        wider = wrong & (s.part < past.steps)
-        if DEBUG: jax.debug.print("{} n {} F {} exp {} fall {} noise {} ratio {} stretch {}", s.passes, past.steps, new.height, s.plan.gain, fall, s.plan.noise, ratio, s.stretch)
+        fall, by_slopes = old.height - new.height, share * plan.gain + (modelled / share - bend) / 2
+        rounding = 32 * jnp.finfo(step.dtype).eps * jnp.abs(old.height)
+        fall = jnp.where(jnp.abs(fall - by_slopes) <= rounding, by_slopes, fall)
+        finite, tried = jnp.isfinite(new.height + jnp.sum(0 * new.gradient)), ~first & ~s.back
+        lower = jnp.where(s.back, ~(new.height > old.height), fall > jnp.minimum(share * plan.gain, jnp.abs(old.height) + plan.gain / 1e4) / 20)
+        taken, ratio = finite & lower & (old.clamped | ~new.clamped) & ~first, bend / modelled * share
+        if DEBUG: jax.debug.print("{} n {} F {} exp {} fall {} noise {} ratio {} stretch {} trust {} x {}", s.passes, past.steps, new.height, s.plan.gain, fall, s.plan.noise, ratio, s.stretch, s.trust, new.x[:3])
 
-        # The least point along the step, if F were a parabola there.
-        better = jnp.where(taken, jnp.clip(1 / jnp.maximum(ratio, 0), 0.25, 4), jnp.clip(jnp.nan_to_num(s.plan.gain / (2 * s.plan.gain - fall)), 0.1, 0.5))
-        stretch = jnp.where(taken & far & (ratio < 0.8), 2 * s.stretch, 1)
-        factor = jnp.where(first | s.back | (stretch > 1), 1, jnp.where(taken & (s.stretch > 1), 1, jnp.minimum(better * s.stretch, jnp.where(taken, 4, 1))))
-        model = s.model._replace(axes=s.model.axes.scaled(jnp.sqrt(factor)))
-        diagonal, root = first_lengths(new.x, new.gradient, new.height)
-        guess = model._replace(axes=Axes.diagonal(diagonal), radius=0.03 * root, longest=jnp.inf * root)
-        unknown = model.radius == 0
-        back = first & ~(new.height - model.height < jnp.abs(model.height)) & ~unknown
-        again = jnp.where(first, finite & (unknown | last) & ~back, (taken & far) | wider | s.back)
-        return Search(
-            choose(taken | first, new, old),
-            choose(unknown, guess, model),
-            s.plan,
-            s.gained + jnp.where(taken, jnp.nan_to_num(fall, nan=jnp.inf), 0),
-            stretch,
-            jnp.where(wider, jnp.minimum(4 * s.part, jnp.where(s.part < half, half, past.steps)), s.part),
-            s.passes + 1,
-            (again * _MOST_PROBES * (1 + unknown)).astype(jnp.int32),
-            s.spent + steps + 64,
-            back,
+        far = (plan.gain > plan.noise * self.steps / s.part) | self.steep(s)
+        good = taken & (ratio < 1.5) & (far | (ratio > 0.5))
+        # Only the first step after a probe says whether its samples were enough.
+        wider = tried & ~good & (s.since == 0) & (s.stretch == 1) & (s.part < self.past.steps)
+        short = taken & tried & far & (share == 1) & (ratio < jnp.where(s.stretch > 1, 1, 0.8))
+        axes = after_step(model.axes, step * tried, change).scaled(jnp.where(tried & ~taken, 0.7, 1))
+
+        unknown, (diagonal, root) = model.radius == 0, first_lengths(new.x, new.gradient, new.height)
+        guess = model._replace(axes=Axes.diagonal(diagonal), radius=0.03 * root)
+        back = first & ~unknown & ~(new.height - model.height < jnp.abs(model.height))
+        size, length = lengths(jnp.stack([new.x, step]))
+        trust = jnp.select(
+            [(unknown | s.back) & (size > 0), first, far & ~taken, far],
+            [size, jnp.inf, jnp.fmin(length, s.trust) / 3, jnp.maximum(s.trust, 4 * length)],
+            jnp.inf,
         )
-
-    def iterate(s: Search) -> Search:
-        # Under `vmap` both sides of a branch run, so each part above reads no samples out of turn.
-        s = jax.lax.cond(s.probes == 0, try_step, lambda s: s, s)
-        return plan(jax.lax.cond(s.probes > 0, probe, lambda s: s, s))
-
-    def going(s: Search) -> jax.Array:
-        enough = jnp.where(last & ample, 0.05, jnp.where(s.gained == 0, 12, 1)) * s.plan.noise
-        useful = (s.passes == 0) | (s.probes > 0) | s.back | (s.plan.gain > enough) | steep(s)
-        return wanted & useful & (s.passes < _MOST_PASSES) & (s.spent < _BUDGET * steps + _ALLOWANCE)
-
-    zero = jnp.zeros((), start.dtype)
-    here = Point(start, tuple(trees.zeros(level.result) for level in past.levels), 0 * start, zero, jnp.array(False))
-    part = jnp.maximum(past.steps // 32, -(-_ROWS_FOR_CURVATURE * size // per_step))
-    first = Search(here, model, Plan(start, zero, zero), zero, zero + 1, jnp.minimum(part, half), jnp.int32(0), jnp.int32(0), zero, jnp.array(False))
-    s = jax.lax.while_loop(going, iterate, first)
-    return s._replace(model=s.model._replace(best=s.here.x, height=s.here.height))
+        again = taken & far & ((good & (s.since == 0) & (ratio > K[1])) | (s.since >= K[2]))
+        again = jnp.where(first, finite & (unknown | self.last) & ~back, again | (wider & ~far) | s.back)
+        return Search(
+            here=choose(taken | first, new, old),
+            model=choose(unknown, guess, model._replace(axes=axes)),
+            plan=plan,
+            trust=trust,
+            stretch=jnp.where(short, 2 * s.stretch, 1),
+            part=jnp.where(wider, jnp.minimum(4 * s.part, jnp.where(s.part < self.half, self.half, self.past.steps)), s.part),
+            probes=(again * _MOST_PROBES * (1 + unknown)).astype(jnp.int32),
+            since=s.since + ~first,
+            passes=s.passes + 1,
+            spent=s.spent + self.steps + 64,
+            stale=s.stale | (taken & far),
+            back=back,
+            moved=s.moved | taken,
+        )

@@ -55,7 +55,7 @@ def solve(
     def one_round(search: _Search) -> _Search:
         tie = jnp.exp(low + (high - low) * ((0.5 + _GOLDEN * search.rounds) % 1)) / lengths
         stacked = jnp.concatenate([jnp.eye(len(start), dtype=start.dtype), jnp.sqrt(tie) * axes.rows], 1)
-        rows, _, pivots = conjugate(stacked, stacked, jnp.ones_like(start))
+        rows, _, pivots, _ = conjugate(stacked, stacked, jnp.ones_like(start))
         root = rows[:, : len(start)] / jnp.sqrt(pivots)[:, None]
 
         def turn(_: jax.Array, s: _Split) -> _Split:

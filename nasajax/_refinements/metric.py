@@ -113,7 +113,7 @@ class Metric(Refinement):
             points = x + jnp.pad(s.radius * s.scales * probes, ((1, 0), (0, 0)))
             heights, gradients = jax.vmap(evaluate)(points)
             images = (gradients[1:] - gradients[0]) * s.scales / s.radius
-            _, rest, pivots = conjugate(probes, images, jnp.full(count, 1e-3, x.dtype), rank)
+            _, rest, pivots, _ = conjugate(probes, images, jnp.full(count, 1e-3, x.dtype), rank)
             factors = rest[:rank] / jnp.sqrt(pivots[:rank, None])
 
             # An entry that the stiff directions account for has little left, and is not flat.
@@ -124,7 +124,7 @@ class Metric(Refinement):
             sizes = jnp.where(sizes == 0, 1, jnp.clip(sizes, 1e-2, 1e6))
             scales = jnp.sqrt(flat(region.admitted(unflatten(s.scales**2 / sizes))))
             factors *= scales / s.scales
-            basis, _, curvatures = conjugate(factors, factors, jnp.full(rank, 1e-6, x.dtype))
+            basis, _, curvatures, _ = conjugate(factors, factors, jnp.full(rank, 1e-6, x.dtype))
             basis /= jnp.sqrt(curvatures)[:, None]
             moved = jnp.concatenate([(scales / s.scales) ** 2, jnp.maximum(curvatures, stiff) / jnp.maximum(s.curvatures, stiff)])
             changed = ~(jnp.max(jnp.abs(jnp.log(moved))) < 2.3)

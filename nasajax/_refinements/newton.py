@@ -50,17 +50,17 @@ class Newton(Refinement):
         # A pause need only keep the run near the answer, which a share of the samples can do.
         share = jnp.clip(past.steps // 4, 16 * least + 16, None)
         past = past.replace(steps=jnp.where(last, past.steps, jnp.minimum(past.steps, share)))
-        found = descent.descend(past, region, at.set_state, at.x, memory, wanted, last, past.steps >= least)
+        found = descent.Descent(past, region, at, last, past.steps >= least).run(memory, wanted)
 
         here, (axes, error, *_) = found.here, found.model
-        noise, jump = lengths(jnp.stack([error, found.plan.trial - start]))
+        noise, jump = lengths(jnp.stack([error, found.plan.target - start]))
         # Where F is flat the curvature says little, but steps no longer than the jump are safe.
         beta = jnp.fmax(jnp.sum(axes.dual**2), noise / jump)
         sound = wanted & jnp.isfinite(here.height + jnp.sum(0 * here.gradient))
-        restart = sound & ((found.gained > 0) | (memory.radius == 0)) & jnp.isfinite(beta)
+        restart = sound & (found.moved | (memory.radius == 0)) & jnp.isfinite(beta)
         estimate = Estimate.of(here.w, unflatten(here.gradient))
         learned = sound & jnp.isfinite(jnp.sum(0 * axes.rows * axes.dual) + noise)
         return (
-            Review(restart, beta, noise, Fit(unflatten(here.x), estimate, sound, sound & (found.plan.gain <= 12 * found.plan.noise))),
+            Review(restart, beta, noise, Fit(unflatten(here.x), estimate, sound, sound & (found.plan.gain <= descent.SIGNIFICANT * found.plan.noise))),
             choose(learned, found.model, memory),
         )
