@@ -56,16 +56,16 @@ def conjugate(
 ) -> tuple[jax.Array, ...]:
     """Gram-Schmidt in the product of a matrix H, which is known by the `images` H rows.
 
-    It takes the first `count` rows out of all that follow them. A row with no image is left alone.
+    It takes the first `count` rows out of all that follow them.
     Returns the new rows and images, each one's curvature (absolute, and at least `least`), and in
     row j how much of new row j each old row held.
     """
-    order, known = jnp.arange(len(rows)), jnp.any(images != 0, 1)
+    order = jnp.arange(len(rows))
 
     def eliminate(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         rows, images, pivots, shares = carry
         own = jnp.maximum(jnp.abs(jnp.sum(rows * images, 1)), least)
-        cross = jnp.where((order > j) & known, matmul(rows, images[j]), 0)
+        cross = jnp.where(order > j, matmul(rows, images[j]), 0)
         # No positive curvature breaks this bound, which tames any other (Gill and Murray).
         pivot = jnp.maximum(own[j], jnp.max(cross * (cross / own)) / 2)
         share = cross / pivot
@@ -77,22 +77,21 @@ def conjugate(
 
 
 def measured(
-    axes: Axes, images: jax.Array, longest: jax.Array, exactly: jax.Array
+    axes: Axes, images: jax.Array, longest: jax.Array, afresh: jax.Array
 ) -> tuple[Axes, jax.Array]:
     """New axes, from the old ones' `images` under the curvature, and whether they changed much.
 
-    No axis grows past the length `longest`. With `exactly`, that is the length of every flat one.
+    None is longer than `longest`. Unless they start `afresh`, a share of the old metric stays.
     """
     own = jnp.abs(jnp.sum(axes.rows * images, 1))
     tame, blind = own < _WILD, own < 1e-7
+    kept = jnp.where(tame, ~afresh / jnp.where(blind, _BLIND_DROP, _DROP), _WILD).astype(own.dtype)
     # Without a ridge, exactly collinear parameters would wander off on rounding errors.
-    ridge = jnp.finfo(own.dtype).eps ** 1.4 * axes.rows * jnp.sum(axes.dual**2, 0)
-    images = jnp.where((tame & ~blind)[:, None], images + ridge, 0)
-    least = jnp.clip((lengths(axes.rows) / longest) ** 2, 1e-30, 1e30)
-    least = jnp.where(exactly, least, jnp.clip(least, 1 / jnp.where(blind, _BLIND_DROP, _DROP), 1))
-    least = jnp.maximum(least, jnp.where(tame, 0, _WILD))
-    rows, _, pivots, shares = conjugate(axes.rows, images, least.astype(own.dtype))
-    changed = jnp.any(((pivots > 8) | (pivots < 1 / 8)) & (exactly | ~blind))
+    ridge = jnp.finfo(own.dtype).eps ** 1.4 * jnp.sum(axes.dual**2, 0) + longest**-2
+    images = jnp.where(tame[:, None], images, 0) + kept[:, None] * axes.dual + ridge * axes.rows
+    least = jnp.maximum(kept, 1e-6 * jnp.abs(jnp.sum(axes.rows * images, 1)))
+    rows, _, pivots, shares = conjugate(axes.rows, images, least)
+    changed = jnp.any(((pivots > 8) | (pivots < 1 / 8)) & (afresh | ~blind))
     roots = jnp.sqrt(pivots)[:, None]
     rows, dual = rows / roots, matmul(shares, axes.dual) * roots
     # One step of Newton and Schulz's, or rounding would let the two drift apart.

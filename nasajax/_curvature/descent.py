@@ -59,7 +59,8 @@ class Search(NamedTuple):
     here: Point
     model: Model
     plan: Plan
-    trust: jax.Array  # The longest Euclidean step. It is finite only while the model is in doubt.
+    trust: jax.Array  # The longest Euclidean step. It is infinite until the model is in doubt.
+    held: jax.Array  # Whether it holds the probes too.
     stretch: jax.Array  # Grows while steps fall short, as on an exponential.
     part: jax.Array  # The steps whose samples give the curvature.
     probes: jax.Array  # The most that may yet come before the next pass.
@@ -101,7 +102,7 @@ class Descent:
         here = Point(x, tuple(trees.zeros(level.result) for level in self.past.levels), 0 * x, zero, no)
         part = jnp.maximum(steps // 32, -(-_ROWS_FOR_CURVATURE * len(x) // self.rows_per_step))
         part = jnp.minimum(part, self.half)
-        s = Search(here, model, Plan(x, zero, zero), zero + jnp.inf, zero + 1, part, none, none, none, zero, no, no, no)
+        s = Search(here, model, Plan(x, zero, zero), zero + jnp.inf, no, zero + 1, part, none, none, none, zero, no, no, no)
 
         def going(s: Search) -> jax.Array:
             within = (s.passes < _MOST_PASSES) & (s.spent < _BUDGET * self.steps + _ALLOWANCE)
@@ -112,7 +113,7 @@ class Descent:
             s = jax.lax.cond(s.probes == 0, self.try_step, lambda s: s, s)
             s = self.plan(jax.lax.cond(s.probes > 0, self.probe, lambda s: s, s))
             doubt = s.stale & ~self.useful(s)
-            return s._replace(probes=s.probes + doubt * _MOST_PROBES, trust=jnp.where(doubt, jnp.inf, s.trust))
+            return s._replace(probes=s.probes + doubt * _MOST_PROBES, held=s.held & ~doubt)
 
         s = jax.lax.while_loop(going, iterate, s)
         return s._replace(model=s.model._replace(best=s.here.x, height=s.here.height))
@@ -159,7 +160,7 @@ class Descent:
         few = self.past.replace(steps=s.part * (s.probes > 0), points=size + 2)
         gradients = jax.vmap(lambda *lane: self.evaluate(few, *lane).gradient)(points, counts)
         error = (gradients[0] - here.gradient) * jnp.sqrt(apart * self.steps / jnp.maximum(self.steps - apart, 1))
-        held = s.trust < jnp.inf
+        held = s.held
         longest = jnp.where(held, s.trust / K[3], longest) / radius
         axes, changed = measured(axes, (gradients[2:] - gradients[1]) / downhill, longest, held)
         if DEBUG: jax.debug.print("   probe part {} radius {} change {} long {} len {} own {}", s.part, radius, changed, longest*radius, lengths(axes.rows)[-3:]*radius, jnp.sum(s.model.axes.rows*(gradients[2:] - gradients[1]) / downhill,1)[-3:])
@@ -188,6 +189,7 @@ class Descent:
         radius = jnp.sqrt(jnp.maximum(energy, 1e4 * blur))
         radius = jnp.where((radius > 0) & (radius < jnp.inf), radius, s.model.radius)
         longest = jnp.nan_to_num(10 * jnp.sum(lengths(moves))) + lengths(here.x) / 4
+        longest = jnp.where(longest > 0, longest, s.model.longest)
         plan = Plan(points[0], gains[0], wobble * few / self.steps / 2 + 100 * blur)
         return s._replace(model=s.model._replace(radius=radius, longest=longest), plan=plan)
 
@@ -211,35 +213,38 @@ class Descent:
         if DEBUG: jax.debug.print("{} n {} F {} exp {} fall {} noise {} ratio {} stretch {} trust {} x {}", s.passes, past.steps, new.height, s.plan.gain, fall, s.plan.noise, ratio, s.stretch, s.trust, new.x[:3])
 
         far = (plan.gain > plan.noise * self.steps / s.part) | self.steep(s)
+        far |= ~(jnp.abs(fall) < jnp.abs(old.height) / 8)
         good = taken & (ratio < 1.5) & (far | (ratio > 0.5))
         # Only the first step after a probe says whether its samples were enough.
         wider = tried & ~good & (s.since == 0) & (s.stretch == 1) & (s.part < self.past.steps)
         short = taken & tried & far & (share == 1) & (ratio < jnp.where(s.stretch > 1, 1, 0.8))
         axes = after_step(model.axes, step * tried, change).scaled(jnp.where(tried & ~taken, 0.7, 1))
 
-        unknown, (diagonal, root) = model.radius == 0, first_lengths(new.x, new.gradient, new.height)
-        guess = model._replace(axes=Axes.diagonal(diagonal), radius=0.03 * root)
+        here = choose(taken | first, new, old)
+        unknown, (diagonal, root) = (model.radius == 0) | s.back, first_lengths(here.x, here.gradient, here.height)
+        guess = model._replace(axes=Axes.diagonal(diagonal), radius=0.03 * root, longest=jnp.inf * root)
         back = first & ~unknown & ~(new.height - model.height < jnp.abs(model.height))
-        size, length = lengths(jnp.stack([new.x, step]))
+        size, length = lengths(jnp.stack([here.x, step]))
         trust = jnp.select(
-            [(unknown | s.back) & (size > 0), first, far & ~taken, far],
-            [size, jnp.inf, jnp.fmin(length, s.trust) / 3, jnp.maximum(s.trust, 4 * length)],
-            jnp.inf,
+            [unknown & (size > 0), unknown | first, taken],
+            [size, jnp.inf, jnp.maximum(s.trust, 4 * length)],
+            jnp.fmin(length, s.trust) / 3,
         )
         again = taken & far & ((good & (s.since == 0) & (ratio > K[1])) | (s.since >= K[2]))
         again = jnp.where(first, finite & (unknown | self.last) & ~back, again | (wider & ~far) | s.back)
         return Search(
-            here=choose(taken | first, new, old),
+            here=here,
             model=choose(unknown, guess, model._replace(axes=axes)),
             plan=plan,
             trust=trust,
+            held=(trust < jnp.inf) & (unknown | (far & (s.held | ~taken))),
             stretch=jnp.where(short, 2 * s.stretch, 1),
             part=jnp.where(wider, jnp.minimum(4 * s.part, jnp.where(s.part < self.half, self.half, self.past.steps)), s.part),
             probes=(again * _MOST_PROBES * (1 + unknown)).astype(jnp.int32),
             since=s.since + ~first,
             passes=s.passes + 1,
             spent=s.spent + self.steps + 64,
-            stale=s.stale | (taken & far),
+            stale=s.stale | (taken & far) | (s.since >= K[2]),
             back=back,
             moved=s.moved | taken,
         )

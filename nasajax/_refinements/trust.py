@@ -48,4 +48,6 @@ class Trust(Refinement):
         return inner(at, z, region, clock._replace(beta=clock.beta * over)), usual.astype(state.dtype)
 
     def restart(self, state: Tree, review: Review, clock: Clock) -> Tree:
-        return trees.zeros(state)
+        # A fit with no noise in it says nothing of the first rare event.
+        least = 0 if review.fit is None else 1e-3 * trees.magnitude(review.fit.x)
+        return jnp.maximum(review.noise / review.beta * jnp.sqrt(clock.tau), least).astype(state.dtype)
