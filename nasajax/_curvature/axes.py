@@ -77,21 +77,22 @@ def conjugate(
 
 
 def measured(
-    axes: Axes, images: jax.Array, longest: jax.Array, afresh: jax.Array
+    axes: Axes, images: jax.Array, blur: jax.Array, longest: jax.Array, afresh: jax.Array
 ) -> tuple[Axes, jax.Array]:
     """New axes, from the old ones' `images` under the curvature, and whether they changed much.
 
+    A curvature under `blur` is rounding.
     None is longer than `longest`. Unless they start `afresh`, a share of the old metric stays.
     """
     own = jnp.abs(jnp.sum(axes.rows * images, 1))
-    tame, blind = own < _WILD, own < 1e-7
+    tame, blind = own < _WILD, own <= blur
     kept = jnp.where(tame, ~afresh / jnp.where(blind, _BLIND_DROP, _DROP), _WILD).astype(own.dtype)
     # Without a ridge, exactly collinear parameters would wander off on rounding errors.
     ridge = jnp.finfo(own.dtype).eps ** 1.4 * jnp.sum(axes.dual**2, 0) + longest**-2
     images = jnp.where(tame[:, None], images, 0) + kept[:, None] * axes.dual + ridge * axes.rows
     least = jnp.maximum(kept, 1e-6 * jnp.abs(jnp.sum(axes.rows * images, 1)))
     rows, _, pivots, shares = conjugate(axes.rows, images, least)
-    changed = jnp.any(((pivots > 8) | (pivots < 1 / 8)) & (afresh | ~blind))
+    changed = jnp.any(((pivots > 8) | (pivots < 1 / 8)) & ~blind)
     roots = jnp.sqrt(pivots)[:, None]
     rows, dual = rows / roots, matmul(shares, axes.dual) * roots
     # One step of Newton and Schulz's, or rounding would let the two drift apart.

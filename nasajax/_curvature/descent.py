@@ -83,7 +83,8 @@ def first_lengths(x: jax.Array, gradient: jax.Array, height: jax.Array) -> tuple
     pull = jnp.where(gradient != 0, jnp.abs(gradient), jnp.where(top > 0, top, 1))
     size = jnp.maximum(jnp.abs(height), 1e-3 * jnp.max(jnp.abs(x) * pull))
     root = jnp.sqrt(jnp.where(size > 0, size, jnp.max(pull)))
-    return root / pull, root
+    size = lengths(x)
+    return jnp.minimum(root / pull, jnp.where(size > 0, 30 * size / root, jnp.inf)), root
 
 
 @dataclasses.dataclass
@@ -153,7 +154,9 @@ class Descent:
     def probe(self, s: Search) -> Search:
         """Measures the curvature along each axis, and draws the noise."""
         here, (axes, _, radius, longest, _, _), size = s.here, s.model, len(s.here.x)
-        downhill = jnp.where(matmul(axes.rows, here.gradient) > 0, -radius, radius)[:, None]
+        slopes = matmul(axes.rows, here.gradient)
+        blur = 8 * jnp.finfo(slopes.dtype).eps * jnp.abs(slopes) / radius
+        downhill = jnp.where(slopes > 0, -radius, radius)[:, None]
         points = here.x + jnp.pad(downhill * axes.rows, ((2, 0), (0, 0)))
         apart = jnp.minimum(s.part, self.half)
         counts = jnp.where(jnp.arange(size + 2) == 0, apart, s.part)
@@ -162,7 +165,7 @@ class Descent:
         error = (gradients[0] - here.gradient) * jnp.sqrt(apart * self.steps / jnp.maximum(self.steps - apart, 1))
         held = s.held
         longest = jnp.where(held, s.trust / K[3], longest) / radius
-        axes, changed = measured(axes, (gradients[2:] - gradients[1]) / downhill, longest, held)
+        axes, changed = measured(axes, (gradients[2:] - gradients[1]) / downhill, blur, longest, held)
         if DEBUG: jax.debug.print("   probe part {} radius {} change {} long {} len {} own {}", s.part, radius, changed, longest*radius, lengths(axes.rows)[-3:]*radius, jnp.sum(s.model.axes.rows*(gradients[2:] - gradients[1]) / downhill,1)[-3:])
         return s._replace(
             model=s.model._replace(axes=axes, error=jnp.nan_to_num(error)),
@@ -228,7 +231,7 @@ class Descent:
         trust = jnp.select(
             [unknown & (size > 0), unknown | first, taken],
             [size, jnp.inf, jnp.maximum(s.trust, 4 * length)],
-            jnp.fmin(length, s.trust) / 3,
+            jnp.fmin(length, s.trust) / jnp.where(-fall < 10 * jnp.abs(old.height), 3, 10),
         )
         again = taken & far & ((good & (s.since == 0) & (ratio > K[1])) | (s.since >= K[2]))
         again = jnp.where(first, finite & (unknown | self.last) & ~back, again | (wider & ~far) | s.back)
