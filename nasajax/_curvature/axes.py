@@ -82,7 +82,7 @@ def measured(
     """New axes, from the old ones' `images` under the curvature, and whether they changed much.
 
     A curvature under `blur` is rounding.
-    None is longer than `longest`. Unless they start `afresh`, a share of the old metric stays.
+    No entry of an axis is much longer than its `longest`. Unless they start `afresh`, a share of the old metric stays.
     """
     own = jnp.abs(jnp.sum(axes.rows * images, 1))
     tame, blind = own < _WILD, own <= blur
@@ -92,7 +92,7 @@ def measured(
     images = jnp.where(tame[:, None], images, 0) + kept[:, None] * axes.dual + ridge * axes.rows
     least = jnp.maximum(kept, 1e-6 * jnp.abs(jnp.sum(axes.rows * images, 1)))
     rows, _, pivots, shares = conjugate(axes.rows, images, least)
-    changed = jnp.any(((pivots > 8) | (pivots < 1 / 8)) & ~blind)
+    changed = jnp.any(((pivots > 8) | (pivots < 1 / 8)) & ~(blind & afresh))
     roots = jnp.sqrt(pivots)[:, None]
     rows, dual = rows / roots, matmul(shares, axes.dual) * roots
     # One step of Newton and Schulz's, or rounding would let the two drift apart.

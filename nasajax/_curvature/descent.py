@@ -44,7 +44,8 @@ class Model(NamedTuple):
     axes: Axes
     error: jax.Array  # A draw of the error in one step's gradient.
     radius: jax.Array  # The length of a probe in the metric. It is zero while nothing is known.
-    longest: jax.Array  # The Euclidean length that no probe should pass.
+    units: jax.Array  # Of each entry, for lengths that must not depend on the metric.
+    longest: jax.Array  # Such a length, which no probe should pass.
     best: jax.Array  # Where the last search ended,
     height: jax.Array  # and F there.
 
@@ -59,7 +60,7 @@ class Search(NamedTuple):
     here: Point
     model: Model
     plan: Plan
-    trust: jax.Array  # The longest Euclidean step. It is infinite until the model is in doubt.
+    trust: jax.Array  # The longest step, in `units`. It is infinite until the model is in doubt.
     held: jax.Array  # Whether it holds the probes too.
     stretch: jax.Array  # Grows while steps fall short, as on an exponential.
     part: jax.Array  # The steps whose samples give the curvature.
@@ -74,17 +75,22 @@ class Search(NamedTuple):
 
 def blank(x: jax.Array) -> Model:
     zero = jnp.zeros((), x.dtype)
-    return Model(Axes.diagonal(jnp.ones_like(x)), 0 * x, zero, zero + jnp.inf, x, zero + jnp.inf)
+    return Model(Axes.diagonal(jnp.ones_like(x)), 0 * x, zero, 0 * x + 1, zero + jnp.inf, x, zero + jnp.inf)
 
 
-def first_lengths(x: jax.Array, gradient: jax.Array, height: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Axes in the right units, along each of which F would fall by its own size; and its root."""
+def first_lengths(
+    x: jax.Array, gradient: jax.Array, height: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each entry, the move over which F would fall by its own size, or x's own if that is less.
+
+    With them come the root of F's size, and whether x is large enough to say anything.
+    """
     top = jnp.max(jnp.abs(gradient))
     pull = jnp.where(gradient != 0, jnp.abs(gradient), jnp.where(top > 0, top, 1))
     size = jnp.maximum(jnp.abs(height), 1e-3 * jnp.max(jnp.abs(x) * pull))
-    root = jnp.sqrt(jnp.where(size > 0, size, jnp.max(pull)))
-    size = lengths(x)
-    return jnp.minimum(root / pull, jnp.where(size > 0, 30 * size / root, jnp.inf)), root
+    size = jnp.where(size > 0, size, jnp.max(pull))
+    telling = (extent := lengths(x)) > 0.1 * size / jnp.max(pull)
+    return jnp.minimum(size / pull, jnp.where(telling, extent, jnp.inf)), jnp.sqrt(size), telling
 
 
 @dataclasses.dataclass
@@ -153,7 +159,7 @@ class Descent:
 
     def probe(self, s: Search) -> Search:
         """Measures the curvature along each axis, and draws the noise."""
-        here, (axes, _, radius, longest, _, _), size = s.here, s.model, len(s.here.x)
+        here, (axes, _, radius, units, longest, _, _), size = s.here, s.model, len(s.here.x)
         slopes = matmul(axes.rows, here.gradient)
         blur = 8 * jnp.finfo(slopes.dtype).eps * jnp.abs(slopes) / radius
         downhill = jnp.where(slopes > 0, -radius, radius)[:, None]
@@ -164,9 +170,9 @@ class Descent:
         gradients = jax.vmap(lambda *lane: self.evaluate(few, *lane).gradient)(points, counts)
         error = (gradients[0] - here.gradient) * jnp.sqrt(apart * self.steps / jnp.maximum(self.steps - apart, 1))
         held = s.held
-        longest = jnp.where(held, s.trust / K[3], longest) / radius
+        longest = jnp.where(held, s.trust / K[3], longest) * units / radius
         axes, changed = measured(axes, (gradients[2:] - gradients[1]) / downhill, blur, longest, held)
-        if DEBUG: jax.debug.print("   probe part {} radius {} change {} long {} len {} own {}", s.part, radius, changed, longest*radius, lengths(axes.rows)[-3:]*radius, jnp.sum(s.model.axes.rows*(gradients[2:] - gradients[1]) / downhill,1)[-3:])
+        if DEBUG: jax.debug.print("   probe part {} radius {} change {} long {} len {} own {}", s.part, radius, changed, longest.max()*radius, lengths(axes.rows)[-3:]*radius, jnp.sum(s.model.axes.rows*(gradients[2:] - gradients[1]) / downhill,1)[-3:])
         return s._replace(
             model=s.model._replace(axes=axes, error=jnp.nan_to_num(error)),
             probes=changed * (s.probes - 1),
@@ -191,7 +197,7 @@ class Descent:
         energy = jnp.clip(jnp.abs(here.height) / 100, energy / 1e6, energy)
         radius = jnp.sqrt(jnp.maximum(energy, 1e4 * blur))
         radius = jnp.where((radius > 0) & (radius < jnp.inf), radius, s.model.radius)
-        longest = jnp.nan_to_num(10 * jnp.sum(lengths(moves))) + lengths(here.x) / 4
+        longest = jnp.nan_to_num(10 * jnp.sum(lengths(moves / s.model.units))) + lengths(here.x / s.model.units) / 4
         longest = jnp.where(longest > 0, longest, s.model.longest)
         plan = Plan(points[0], gains[0], wobble * few / self.steps / 2 + 100 * blur)
         return s._replace(model=s.model._replace(radius=radius, longest=longest), plan=plan)
@@ -199,7 +205,7 @@ class Descent:
     def try_step(self, s: Search) -> Search:
         """Makes a pass at the planned point, moves there if F falls, and learns from the result."""
         old, model, plan, first = s.here, s.model, s.plan, s.passes == 0
-        share = jnp.fmin(s.trust / lengths(plan.target - old.x), 1)
+        share = jnp.fmin(s.trust / lengths((plan.target - old.x) / model.units), 1)
         trial = jnp.where(share < 1, old.x + share * (plan.target - old.x), plan.target)
         past = self.past.replace(steps=self.past.steps * (s.probes == 0))
         new = self.evaluate(past, jnp.where(s.back, model.best, trial))
@@ -224,12 +230,12 @@ class Descent:
         axes = after_step(model.axes, step * tried, change).scaled(jnp.where(tried & ~taken, 0.7, 1))
 
         here = choose(taken | first, new, old)
-        unknown, (diagonal, root) = (model.radius == 0) | s.back, first_lengths(here.x, here.gradient, here.height)
-        guess = model._replace(axes=Axes.diagonal(diagonal), radius=0.03 * root, longest=jnp.inf * root)
+        unknown, (units, root, telling) = (model.radius == 0) | s.back, first_lengths(here.x, here.gradient, here.height)
+        guess = model._replace(axes=Axes.diagonal(units / root), radius=0.03 * root, units=units, longest=jnp.inf * root)
         back = first & ~unknown & ~(new.height - model.height < jnp.abs(model.height))
-        size, length = lengths(jnp.stack([here.x, step]))
+        size, length = lengths(jnp.stack([here.x / units, step / model.units]))
         trust = jnp.select(
-            [unknown & (size > 0), unknown | first, taken],
+            [unknown & telling, unknown | first, taken],
             [size, jnp.inf, jnp.maximum(s.trust, 4 * length)],
             jnp.fmin(length, s.trust) / jnp.where(-fall < 10 * jnp.abs(old.height), 3, 10),
         )

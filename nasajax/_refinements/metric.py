@@ -138,8 +138,8 @@ class Metric(Refinement):
             wild = s._replace(radius=s.radius / 30, changed=jnp.array(True), count=s.count + 1)
             new = choose(jnp.isfinite(radius + jnp.sum(curvatures)), new, wild)
             if os.environ.get("DBG"): jax.debug.print("n {} F {} radius {} moved {} {} cur {} scales {}", part.steps, heights[0], s.radius, moved.min(), moved.max(), curvatures, jnp.quantile(scales, jnp.array([0,.1,.5,.9,1])))
-            lengths, root = first_lengths(x, gradients[0], heights[0])
-            lengths = jnp.sqrt(flat(region.admitted(unflatten(lengths**2))))
+            lengths, root, _ = first_lengths(x, gradients[0], heights[0])
+            lengths = jnp.sqrt(flat(region.admitted(unflatten((lengths / root) ** 2))))
             return choose(s.radius == 0, wild._replace(scales=lengths, radius=0.03 * root.astype(x.dtype)), new)
 
         wanted &= ~last

@@ -65,7 +65,8 @@ def _review(
     iteration, state = loop.iteration, run.state
     old, taken = state.iterate, run.origin + stop
     # A rare event can throw the steps into an overflow, with nothing wrong in the samples.
-    thrown = (state.health.status == Status.NON_FINITE) & (taken > 0)
+    status = state.health.status
+    thrown = ((status == Status.NON_FINITE) | (status == Status.DIVERGED)) & (taken > 0)
     going = (stop < until) & (run.healthy | thrown)
     last = (stop == until) & (run.healthy | thrown) & (taken > 0) & (not loop.output.on_path)
     past = Replay(iteration.levels, key, iteration.estimator.draws, iteration.warm_up + taken)
