@@ -235,7 +235,9 @@ def rotated(size, condition, seed):
     turn = np.linalg.qr(rng.normal(size=(size, size)))[0]
     z = rng.normal(size=(20_000, size))
     X = z * np.geomspace(1, condition**-0.5, size) @ turn
-    return regression((X, z @ rng.normal(size=size) / size**0.5 + rng.normal(size=len(z))), [squared])
+    return regression(
+        (X, z @ rng.normal(size=size) / size**0.5 + rng.normal(size=len(z))), [squared]
+    )
 
 
 def chain(depth, seed):

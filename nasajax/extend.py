@@ -13,13 +13,13 @@ from nasajax._methods.method import Method
 from nasajax._methods.two_draws import GradientStep
 from nasajax._refinements.adapt_beta import AdaptBeta
 from nasajax._refinements.answer import FinalStep, FreshAverage, PlainObjective
-from nasajax._refinements.trust import Trust
-from nasajax._refinements.metric import Metric
 from nasajax._refinements.for_optimizers import NoMomentum, SampleAhead
 from nasajax._refinements.lead import Lead
+from nasajax._refinements.metric import Metric
 from nasajax._refinements.newton import Newton
 from nasajax._refinements.reuse import Reuse
 from nasajax._refinements.rounding import Rounding
+from nasajax._refinements.trust import Trust
 from nasajax._refinements.warm_up import Scouting, WarmUp
 from nasajax._sampling.samplers import Sampler
 from nasajax._support.counter import Counter

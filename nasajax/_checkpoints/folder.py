@@ -151,7 +151,7 @@ class Folder:
                 raise self.refusal("is damaged (its checksum fails)")
         parts = zip(np.split(data, np.cumsum(sizes)[:-1]), entries, strict=True)
         stored = {name: p.view(dtype).reshape(shape).copy() for p, (name, shape, dtype) in parts}
-        stored |= format_1.copies(stored) if saved["header"]["format"] == 1 else {}
+        stored |= format_1.converted(stored) if saved["header"]["format"] == 1 else {}
         wanted = _contents(like, () if rows is None else (rows,))
         if not names.agree(wanted, [(n, list(a.shape), str(a.dtype)) for n, a in stored.items()]):
             raise self.refusal("is from a different problem, with other shapes or types")

@@ -1,8 +1,7 @@
 """Opens what 0.2.0 and 0.3.0 stored: checkpoints of format 1, and Optax states.
 
-Format 1 named each array by its path through the classes of the time. There, the state of `Clip`
-was a field of `AdaptBeta`'s, and that of `Lead` was part of `Rounding`'s, where it can stay: the
-next step adds both to z.
+Format 1 named each array by its path through the classes of the time. There, the state of `Lead`
+was part of `Rounding`'s, where it can stay: the next step adds both to z.
 """
 
 import collections
@@ -14,7 +13,7 @@ import numpy as np
 
 from nasajax._checkpoints.names import Header
 from nasajax._core.iteration import Iterate
-from nasajax._jax.trees import Tree
+from nasajax._jax.trees import Array, Tree
 
 # For the fields of each old record, the list of format 2 that they join.
 _ITERATE = {
@@ -65,16 +64,21 @@ def migrated(header: Header) -> Header:
     return header | {"format": 2, "inputs": inputs, "contents": contents}
 
 
-def copies(stored: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The state of `Clip`, which was the fourth scalar after beta and the arrays of the lag."""
+def converted(stored: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """New values for the arrays of `AdaptBeta` whose meaning has changed."""
     found = {}
-    for name in stored:
+    for name, beta in stored.items():
         if name.endswith("/refinement:adapt_beta[0]"):
             prefix = name.removesuffix("/refinement:adapt_beta[0]")
             lag = sum(other.startswith(f"{prefix}/x[") for other in stored)
-            power = stored[f"{prefix}/refinement:adapt_beta[{lag + 4}]"]
-            found[f"{prefix}/refinement:clip[0]"] = power.copy()
+            force, power = (f"{prefix}/refinement:adapt_beta[{lag + i}]" for i in (2, 4))
+            found[force], found[power] = _free_of_squares(beta, stored[force], stored[power])
     return found
+
+
+def _free_of_squares(beta: Array, force: Array, power: Array) -> tuple[Tree, Tree]:
+    """Format 1 kept these two in the square of F's units."""
+    return np.asarray(force / beta / beta), np.asarray(np.sqrt(power))
 
 
 _OPTAX_FIELDS = {
@@ -84,7 +88,6 @@ _OPTAX_FIELDS = {
     "estimator_state": "memory",
     "refinements/adapt_beta/overshoot": "scale/ragged",
     "refinements/adapt_beta": "scale",
-    "refinements/clip": "scale/power",
     "refinements/rounding": "residues",
 }
 
@@ -115,8 +118,12 @@ def upgrade_state(stored: Tree, like: Tree) -> Tree:
                 name = re.sub(f"^/{new}", f"/{old}", name)
             return leaf if name.startswith("/refinements") else find(text(path) + name, leaf)
 
-        if isinstance(node, Iterate):
-            return jax.tree.map_with_path(field, node)
-        return find(text(path), node)
+        if not isinstance(node, Iterate):
+            return find(text(path), node)
+        new = jax.tree.map_with_path(field, node)
+        if (scale := new.refinements.get("adapt_beta")) is not None:
+            force, power = map(jnp.asarray, _free_of_squares(scale.beta, scale.force, scale.power))
+            new.refinements["adapt_beta"] = scale._replace(force=force, power=power)
+        return new
 
     return jax.tree.map_with_path(restored, like, is_leaf=lambda node: isinstance(node, Iterate))

@@ -118,7 +118,14 @@ class Refinement(Node):
         return None
 
     def review(
-        self, memory: Tree, at: Position, clock: Clock, past: Replay, region: Set, wanted: Flag, last: Flag
+        self,
+        memory: Tree,
+        at: Position,
+        clock: Clock,
+        past: Replay,
+        region: Set,
+        wanted: Flag,
+        last: Flag,
     ) -> tuple[Review, Tree]:
         """Looks back over the samples from the answer so far, at each pause and at the end."""
         raise NotImplementedError(f"{self.name} must write review, or set reviews = False.")

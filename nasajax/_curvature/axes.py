@@ -73,7 +73,9 @@ def conjugate(
         return rows, images, pivots.at[j].set(pivot), shares.at[j].add(share)
 
     count = len(rows) if count is None else count
-    return jax.lax.fori_loop(0, count, eliminate, (rows, images, least, jnp.eye(len(rows), dtype=rows.dtype)))
+    return jax.lax.fori_loop(
+        0, count, eliminate, (rows, images, least, jnp.eye(len(rows), dtype=rows.dtype))
+    )
 
 
 def measured(
@@ -106,9 +108,14 @@ def after_step(axes: Axes, step: jax.Array, change: jax.Array) -> Axes:
     s, y = s / length, matmul(axes.rows, change) / length
     ratio = jnp.sum(s * y)
     damped = jnp.clip(ratio, 1 / 4, 8)
-    share = jnp.minimum(jnp.where(damped == ratio, 1, (damped - 1) / (ratio - 1)), 30 / lengths(y - s))
+    share = jnp.minimum(
+        jnp.where(damped == ratio, 1, (damped - 1) / (ratio - 1)), 30 / lengths(y - s)
+    )
     y = jnp.where(jnp.isfinite(share * ratio), s + share * (y - s), 8 * s)
     ratio = jnp.sum(s * y)
     v = s / jnp.sqrt(ratio) - y / ratio
-    new = Axes(axes.rows + jnp.outer(v, matmul(s, axes.rows)), axes.dual - jnp.outer(s, matmul(v, axes.dual)) * jnp.sqrt(ratio))
+    new = Axes(
+        axes.rows + jnp.outer(v, matmul(s, axes.rows)),
+        axes.dual - jnp.outer(s, matmul(v, axes.dual)) * jnp.sqrt(ratio),
+    )
     return choose(jnp.isfinite(ratio), new, axes)

@@ -5,7 +5,6 @@ between the two gradients is a draw of the noise. No step is taken unless it low
 """
 
 import dataclasses
-import os
 from typing import NamedTuple
 
 import jax
@@ -21,9 +20,7 @@ from nasajax._jax.trees import Count, Flag, Tree
 from nasajax._levels.replay import Replay
 from nasajax.sets._base import Set
 
-K = eval(os.environ.get("K", "0.8,0.3,4,30"))
-DEBUG = os.environ.get("DBG")
-_MOST_PASSES, _MOST_PROBES = 100, 3
+_MOST_PASSES, _MOST_PROBES, _PASSES_PER_PROBE = 100, 3, 4
 SIGNIFICANT, _LEFT = 12, 0.05  # A gain worth a step at a pause, and at the end, over the noise.
 _ROWS_FOR_CURVATURE = 32  # For each parameter, at least.
 # A search may cost this many passes, and this many steps' samples more, which a short run needs.
@@ -75,7 +72,9 @@ class Search(NamedTuple):
 
 def blank(x: jax.Array) -> Model:
     zero = jnp.zeros((), x.dtype)
-    return Model(Axes.diagonal(jnp.ones_like(x)), 0 * x, zero, 0 * x + 1, zero + jnp.inf, x, zero + jnp.inf)
+    return Model(
+        Axes.diagonal(jnp.ones_like(x)), 0 * x, zero, 0 * x + 1, zero + jnp.inf, x, zero + jnp.inf
+    )
 
 
 def first_lengths(
@@ -106,10 +105,27 @@ class Descent:
     def run(self, model: Model, wanted: Flag) -> Search:
         x, steps = ravel_pytree(self.at.x)[0], self.past.steps
         zero, none, no = jnp.zeros((), x.dtype), jnp.int32(0), jnp.array(False)
-        here = Point(x, tuple(trees.zeros(level.result) for level in self.past.levels), 0 * x, zero, no)
+        here = Point(
+            x, tuple(trees.zeros(level.result) for level in self.past.levels), 0 * x, zero, no
+        )
         part = jnp.maximum(steps // 32, -(-_ROWS_FOR_CURVATURE * len(x) // self.rows_per_step))
         part = jnp.minimum(part, self.half)
-        s = Search(here, model, Plan(x, zero, zero), zero + jnp.inf, no, zero + 1, part, none, none, none, zero, no, no, no)
+        s = Search(
+            here,
+            model,
+            Plan(x, zero, zero),
+            zero + jnp.inf,
+            no,
+            zero + 1,
+            part,
+            none,
+            none,
+            none,
+            zero,
+            no,
+            no,
+            no,
+        )
 
         def going(s: Search) -> jax.Array:
             within = (s.passes < _MOST_PASSES) & (s.spent < _BUDGET * self.steps + _ALLOWANCE)
@@ -147,7 +163,9 @@ class Descent:
 
     def steep(self, s: Search) -> jax.Array:
         """Far up an exponential one row outweighs the rest, so that any gain looks like noise."""
-        return self.ample & (s.plan.gain > jnp.maximum(jnp.abs(s.here.height) / 8, s.plan.noise / 1000))
+        return self.ample & (
+            s.plan.gain > jnp.maximum(jnp.abs(s.here.height) / 8, s.plan.noise / 1000)
+        )
 
     def evaluate(self, past: Replay, x: jax.Array, counted: Count | None = None) -> Point:
         w, gradient = past(self.tree(x), counted)
@@ -168,11 +186,14 @@ class Descent:
         counts = jnp.where(jnp.arange(size + 2) == 0, apart, s.part)
         few = self.past.replace(steps=s.part * (s.probes > 0), points=size + 2)
         gradients = jax.vmap(lambda *lane: self.evaluate(few, *lane).gradient)(points, counts)
-        error = (gradients[0] - here.gradient) * jnp.sqrt(apart * self.steps / jnp.maximum(self.steps - apart, 1))
+        error = (gradients[0] - here.gradient) * jnp.sqrt(
+            apart * self.steps / jnp.maximum(self.steps - apart, 1)
+        )
         held = s.held
-        longest = jnp.where(held, s.trust / K[3], longest) * units / radius
-        axes, changed = measured(axes, (gradients[2:] - gradients[1]) / downhill, blur, longest, held)
-        if DEBUG: jax.debug.print("   probe part {} radius {} change {} long {} len {} own {}", s.part, radius, changed, longest.max()*radius, lengths(axes.rows)[-3:]*radius, jnp.sum(s.model.axes.rows*(gradients[2:] - gradients[1]) / downhill,1)[-3:])
+        longest = jnp.where(held, s.trust / 30, longest) * units / radius
+        axes, changed = measured(
+            axes, (gradients[2:] - gradients[1]) / downhill, blur, longest, held
+        )
         return s._replace(
             model=s.model._replace(axes=axes, error=jnp.nan_to_num(error)),
             probes=changed * (s.probes - 1),
@@ -189,7 +210,9 @@ class Descent:
         few = jnp.sqrt(s.part.astype(here.x.dtype) / self.rows_per_step)
         pulls = jnp.stack([here.gradient, here.gradient + s.model.error / jnp.sqrt(few)])
         long, x = axes.scaled(jnp.sqrt(s.stretch)), self.tree(here.x)
-        points, gains = jax.vmap(lambda pull: subproblem.solve(long, pull, x, self.region, self.at.set_state))(pulls)
+        points, gains = jax.vmap(
+            lambda pull: subproblem.solve(long, pull, x, self.region, self.at.set_state)
+        )(pulls)
         moves = jnp.stack([points[0] - here.x, points[1] - points[0]]) / s.stretch
         step, wobble = jax.vmap(axes.energy)(moves)
         blur = jnp.sum((eps * axes.stiffness * here.x) ** 2)
@@ -197,7 +220,10 @@ class Descent:
         energy = jnp.clip(jnp.abs(here.height) / 100, energy / 1e6, energy)
         radius = jnp.sqrt(jnp.maximum(energy, 1e4 * blur))
         radius = jnp.where((radius > 0) & (radius < jnp.inf), radius, s.model.radius)
-        longest = jnp.nan_to_num(10 * jnp.sum(lengths(moves / s.model.units))) + lengths(here.x / s.model.units) / 4
+        longest = (
+            jnp.nan_to_num(10 * jnp.sum(lengths(moves / s.model.units)))
+            + lengths(here.x / s.model.units) / 4
+        )
         longest = jnp.where(longest > 0, longest, s.model.longest)
         plan = Plan(points[0], gains[0], wobble * few / self.steps / 2 + 100 * blur)
         return s._replace(model=s.model._replace(radius=radius, longest=longest), plan=plan)
@@ -217,9 +243,15 @@ class Descent:
         rounding = 32 * jnp.finfo(step.dtype).eps * jnp.abs(old.height)
         fall = jnp.where(jnp.abs(fall - by_slopes) <= rounding, by_slopes, fall)
         finite, tried = jnp.isfinite(new.height + jnp.sum(0 * new.gradient)), ~first & ~s.back
-        lower = jnp.where(s.back, ~(new.height > old.height), fall > jnp.minimum(share * plan.gain, jnp.abs(old.height) + plan.gain / 1e4) / 20)
-        taken, ratio = finite & lower & (old.clamped | ~new.clamped) & ~first, bend / modelled * share
-        if DEBUG: jax.debug.print("{} n {} F {} exp {} fall {} noise {} ratio {} stretch {} trust {} x {}", s.passes, past.steps, new.height, s.plan.gain, fall, s.plan.noise, ratio, s.stretch, s.trust, new.x[:3])
+        lower = jnp.where(
+            s.back,
+            ~(new.height > old.height),
+            fall > jnp.minimum(share * plan.gain, jnp.abs(old.height) + plan.gain / 1e4) / 20,
+        )
+        taken, ratio = (
+            finite & lower & (old.clamped | ~new.clamped) & ~first,
+            bend / modelled * share,
+        )
 
         far = (plan.gain > plan.noise * self.steps / s.part) | self.steep(s)
         far |= ~(jnp.abs(fall) < jnp.abs(old.height) / 8)
@@ -227,11 +259,21 @@ class Descent:
         # Only the first step after a probe says whether its samples were enough.
         wider = tried & ~good & (s.since == 0) & (s.stretch == 1) & (s.part < self.past.steps)
         short = taken & tried & far & (share == 1) & (ratio < jnp.where(s.stretch > 1, 1, 0.8))
-        axes = after_step(model.axes, step * tried, change).scaled(jnp.where(tried & ~taken, 0.7, 1))
+        axes = after_step(model.axes, step * tried, change).scaled(
+            jnp.where(tried & ~taken, 0.7, 1)
+        )
 
         here = choose(taken | first, new, old)
-        unknown, (units, root, telling) = (model.radius == 0) | s.back, first_lengths(here.x, here.gradient, here.height)
-        guess = model._replace(axes=Axes.diagonal(units / root), radius=0.03 * root, units=units, longest=jnp.inf * root)
+        unknown, (units, root, telling) = (
+            (model.radius == 0) | s.back,
+            first_lengths(here.x, here.gradient, here.height),
+        )
+        guess = model._replace(
+            axes=Axes.diagonal(units / root),
+            radius=0.03 * root,
+            units=units,
+            longest=jnp.inf * root,
+        )
         back = first & ~unknown & ~(new.height - model.height < jnp.abs(model.height))
         size, length = lengths(jnp.stack([here.x / units, step / model.units]))
         trust = jnp.select(
@@ -239,8 +281,12 @@ class Descent:
             [size, jnp.inf, jnp.maximum(s.trust, 4 * length)],
             jnp.fmin(length, s.trust) / jnp.where(-fall < 10 * jnp.abs(old.height), 3, 10),
         )
-        again = taken & far & ((good & (s.since == 0) & (ratio > K[1])) | (s.since >= K[2]))
-        again = jnp.where(first, finite & (unknown | self.last) & ~back, again | (wider & ~far) | s.back)
+        again = (
+            taken & far & ((good & (s.since == 0) & (ratio > 0.3)) | (s.since >= _PASSES_PER_PROBE))
+        )
+        again = jnp.where(
+            first, finite & (unknown | self.last) & ~back, again | (wider & ~far) | s.back
+        )
         return Search(
             here=here,
             model=choose(unknown, guess, model._replace(axes=axes)),
@@ -248,12 +294,16 @@ class Descent:
             trust=trust,
             held=(trust < jnp.inf) & (unknown | (far & (s.held | ~taken))),
             stretch=jnp.where(short, 2 * s.stretch, 1),
-            part=jnp.where(wider, jnp.minimum(4 * s.part, jnp.where(s.part < self.half, self.half, self.past.steps)), s.part),
+            part=jnp.where(
+                wider,
+                jnp.minimum(4 * s.part, jnp.where(s.part < self.half, self.half, self.past.steps)),
+                s.part,
+            ),
             probes=(again * _MOST_PROBES * (1 + unknown)).astype(jnp.int32),
             since=s.since + ~first,
             passes=s.passes + 1,
             spent=s.spent + self.steps + 64,
-            stale=s.stale | (taken & far) | (s.since >= K[2]),
+            stale=s.stale | (taken & far) | (s.since >= _PASSES_PER_PROBE),
             back=back,
             moved=s.moved | taken,
         )

@@ -34,7 +34,9 @@ class LowRank(Euclidean):
     Only the first `rank` rows count, so a well-scaled problem pays for none.
     """
 
-    def __init__(self, scales: Tree, basis: Tree, shrink: jax.Array, rank: jax.Array | None) -> None:
+    def __init__(
+        self, scales: Tree, basis: Tree, shrink: jax.Array, rank: jax.Array | None
+    ) -> None:
         self.scales, self.basis, self.shrink, self.rank = scales, basis, shrink, rank
 
     def flattened(self, v: Tree, times: int = 1) -> Tree:
@@ -44,7 +46,9 @@ class LowRank(Euclidean):
 
         def one(i: jax.Array, v: Tree) -> Tree:
             row = jax.tree.map(lambda leaf: leaf[i % self.rank], self.basis)
-            return trees.add(v, trees.scale((self.shrink[i % self.rank] - 1) * trees.dot(row, v), row))
+            return trees.add(
+                v, trees.scale((self.shrink[i % self.rank] - 1) * trees.dot(row, v), row)
+            )
 
         return jax.lax.fori_loop(0, times * self.rank, one, v)
 

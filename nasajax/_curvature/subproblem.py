@@ -54,7 +54,9 @@ def solve(
 
     def one_round(search: _Search) -> _Search:
         tie = jnp.exp(low + (high - low) * ((0.5 + _GOLDEN * search.rounds) % 1)) / lengths
-        stacked = jnp.concatenate([jnp.eye(len(start), dtype=start.dtype), jnp.sqrt(tie) * axes.rows], 1)
+        stacked = jnp.concatenate(
+            [jnp.eye(len(start), dtype=start.dtype), jnp.sqrt(tie) * axes.rows], 1
+        )
         rows, _, pivots, _ = conjugate(stacked, stacked, jnp.ones_like(start))
         root = rows[:, : len(start)] / jnp.sqrt(pivots)[:, None]
 

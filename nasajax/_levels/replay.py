@@ -17,7 +17,9 @@ _CHUNK_WORK, _MOST_STEPS = 2**22, 128
 def replayable(levels: Composition) -> bool:
     """Whether a step's samples depend on its number alone, and F on those samples alone."""
     return not (levels.markov or levels.consumed or levels.itemised) and not any(
-        level.sampler.supplied or level.model_state is not None or "io_callback" in level.fn.operations
+        level.sampler.supplied
+        or level.model_state is not None
+        or "io_callback" in level.fn.operations
         for level in levels
     )
 

@@ -121,7 +121,9 @@ class AdaptBeta(Refinement):
         distance = jnp.minimum(size := trees.square(lag), 2.5 * time * (speed + now / 3))
         lag = trees.scale(jnp.where(size > 0, jnp.sqrt(distance / size), 1), lag)
 
-        power = trees.toward(old.power, trees.magnitude(clock.metric.of_slope(update.gradient)), rate)
+        power = trees.toward(
+            old.power, trees.magnitude(clock.metric.of_slope(update.gradient)), rate
+        )
         spread = trees.toward(old.spread, distance, rate)
         force = trees.toward(old.force, now, rate)
         first = _first_distance(x, new.objective, power)
@@ -131,7 +133,9 @@ class AdaptBeta(Refinement):
 
         # No square has F's units, which could take it out of float32's range.
         z = clock.metric.of_slope(new.gradient)
-        unit = jnp.where(warm, power * jnp.sqrt(trees.square(trees.scale(1 / power, z)) / force), old.beta)
+        unit = jnp.where(
+            warm, power * jnp.sqrt(trees.square(trees.scale(1 / power, z)) / force), old.beta
+        )
         beta = unit * jnp.sqrt(settle * force / spread)
         known = (beta > 0) & jnp.isfinite(beta)
         beta = jnp.where(known, beta, old.beta)
@@ -145,7 +149,9 @@ class AdaptBeta(Refinement):
             beta = jnp.maximum(beta, tau * overshoot.stiffness)
             z = trees.scale(old.beta / tau, overshoot.velocity)  # A tiny sample would leap.
         # A wild sample in the warm-up can leave steps too small to change x, or to be measured.
-        visible = tau * power * _beta_at_rounding(clock.metric.of_move(x), trees.scale(1 / power, z))
+        visible = (
+            tau * power * _beta_at_rounding(clock.metric.of_move(x), trees.scale(1 / power, z))
+        )
         beta = jnp.where((age < 512) & (visible > 0), jnp.minimum(beta, visible), beta)
         force = jnp.where(known, force * (unit / beta) ** 2, 0)
         return Scale(beta, lag, spread, force, speed, power, stride, 0.4 * time * speed, overshoot)

@@ -5,7 +5,6 @@ directions, by subspace iteration. The rest are random, and show the size of eac
 left of H, which the diagonal evens out (Ruiz's equilibration).
 """
 
-import os
 from typing import NamedTuple, Self
 
 import jax
@@ -67,7 +66,9 @@ class Metric(Refinement):
     def start(self, x: Tree, estimate: Estimate) -> LowRank:
         basis = jax.tree.map(lambda a: jnp.zeros((self.rank, *a.shape), a.dtype), x)
         shrink = jnp.ones(self.rank, trees.square(x).dtype)
-        return LowRank(jax.tree.map(jnp.ones_like, x), basis, shrink, jnp.int32(0) if self.free else None)
+        return LowRank(
+            jax.tree.map(jnp.ones_like, x), basis, shrink, jnp.int32(0) if self.free else None
+        )
 
     def guarded(self, state: Tree) -> None:
         return None  # No step changes it.
@@ -82,11 +83,20 @@ class Metric(Refinement):
         return jnp.zeros_like(trees.square(x))
 
     def review(
-        self, memory: jax.Array, at: Position, clock: Clock, past: Replay, region: Set, wanted: Flag, last: Flag
+        self,
+        memory: jax.Array,
+        at: Position,
+        clock: Clock,
+        past: Replay,
+        region: Set,
+        wanted: Flag,
+        last: Flag,
     ) -> tuple[Review, jax.Array]:
         (x, unflatten), old, rank = ravel_pytree(at.x), clock.metric, self.rank
         size, eps, count = len(x), jnp.finfo(x.dtype).eps, rank + min(max(_ROOM // len(x), 3), 8)
-        part = past.replace(steps=jnp.maximum(past.steps // 64, jnp.minimum(past.steps, 8)), points=count + 1)
+        part = past.replace(
+            steps=jnp.maximum(past.steps // 64, jnp.minimum(past.steps, 8)), points=count + 1
+        )
         rows = (part.steps * past.rows_per_step).astype(x.dtype)
         stiff = 4 + (2 * jnp.sqrt(size / rows) if past.rows_per_step else 0)
 
@@ -126,27 +136,52 @@ class Metric(Refinement):
             factors *= scales / s.scales
             basis, _, curvatures, _ = conjugate(factors, factors, jnp.full(rank, 1e-6, x.dtype))
             basis /= jnp.sqrt(curvatures)[:, None]
-            moved = jnp.concatenate([(scales / s.scales) ** 2, jnp.maximum(curvatures, stiff) / jnp.maximum(s.curvatures, stiff)])
+            moved = jnp.concatenate(
+                [
+                    (scales / s.scales) ** 2,
+                    jnp.maximum(curvatures, stiff) / jnp.maximum(s.curvatures, stiff),
+                ]
+            )
             changed = ~(jnp.max(jnp.abs(jnp.log(moved))) < 2.3)
             new = _Sweep(scales, basis, curvatures, s.radius, s.noise, changed, s.count + 1)
 
             slope = metric_of(new).flattened(gradients[0] * scales)
             noise = jnp.sqrt(jnp.sum(slope**2))
             blur = 100 * eps * jnp.sqrt(jnp.sum((x / scales) ** 2))
-            radius = jnp.maximum(jnp.minimum(0.3 * noise * jnp.sqrt(jnp.minimum((rows + 1) / size, 1)), 10 * s.radius), blur)
+            radius = jnp.maximum(
+                jnp.minimum(
+                    0.3 * noise * jnp.sqrt(jnp.minimum((rows + 1) / size, 1)), 10 * s.radius
+                ),
+                blur,
+            )
             new = new._replace(radius=jnp.where(radius > 0, radius, s.radius), noise=noise)
             wild = s._replace(radius=s.radius / 30, changed=jnp.array(True), count=s.count + 1)
             new = choose(jnp.isfinite(radius + jnp.sum(curvatures)), new, wild)
-            if os.environ.get("DBG"): jax.debug.print("n {} F {} radius {} moved {} {} cur {} scales {}", part.steps, heights[0], s.radius, moved.min(), moved.max(), curvatures, jnp.quantile(scales, jnp.array([0,.1,.5,.9,1])))
             lengths, root, _ = first_lengths(x, gradients[0], heights[0])
             lengths = jnp.sqrt(flat(region.admitted(unflatten((lengths / root) ** 2))))
-            return choose(s.radius == 0, wild._replace(scales=lengths, radius=0.03 * root.astype(x.dtype)), new)
+            return choose(
+                s.radius == 0,
+                wild._replace(scales=lengths, radius=0.03 * root.astype(x.dtype)),
+                new,
+            )
 
         wanted &= ~last
-        first = _Sweep(flat(old.scales), jax.vmap(flat)(old.basis), old.shrink**-2, memory, 0 * memory, jnp.asarray(wanted), jnp.int32(0))
+        first = _Sweep(
+            flat(old.scales),
+            jax.vmap(flat)(old.basis),
+            old.shrink**-2,
+            memory,
+            0 * memory,
+            jnp.asarray(wanted),
+            jnp.int32(0),
+        )
         s = jax.lax.while_loop(lambda s: s.changed & (s.count < _MOST_SWEEPS), sweep, first)
-        metric = metric_of(s).replace(scales=unflatten(s.scales), basis=jax.vmap(unflatten)(s.basis))
+        metric = metric_of(s).replace(
+            scales=unflatten(s.scales), basis=jax.vmap(unflatten)(s.basis)
+        )
         beta = jnp.maximum(jnp.max(s.curvatures * metric.shrink**2), 2)
         restart = (s.count > 1) & (s.noise > 0)
-        review = Review(restart, beta, s.noise * jnp.sqrt(part.steps).astype(x.dtype), metric=metric)
+        review = Review(
+            restart, beta, s.noise * jnp.sqrt(part.steps).astype(x.dtype), metric=metric
+        )
         return review, jnp.where(restart | (memory > 0), s.radius, 0)

@@ -43,7 +43,14 @@ class Newton(Refinement):
         return descent.blank(ravel_pytree(x)[0])
 
     def review(
-        self, memory: descent.Model, at: Position, clock: Clock, past: Replay, region: Set, wanted: Flag, last: Flag
+        self,
+        memory: descent.Model,
+        at: Position,
+        clock: Clock,
+        past: Replay,
+        region: Set,
+        wanted: Flag,
+        last: Flag,
     ) -> tuple[Review, descent.Model]:
         start, unflatten = ravel_pytree(at.x)
         least = -(-_LEAST_ROWS * start.size // past.rows_per_step) if past.rows_per_step else 0
@@ -61,6 +68,16 @@ class Newton(Refinement):
         estimate = Estimate.of(here.w, unflatten(here.gradient))
         learned = sound & jnp.isfinite(jnp.sum(0 * axes.rows * axes.dual) + noise)
         return (
-            Review(restart, beta, noise, Fit(unflatten(here.x), estimate, sound, sound & (found.plan.gain <= descent.SIGNIFICANT * found.plan.noise))),
+            Review(
+                restart,
+                beta,
+                noise,
+                Fit(
+                    unflatten(here.x),
+                    estimate,
+                    sound,
+                    sound & (found.plan.gain <= descent.SIGNIFICANT * found.plan.noise),
+                ),
+            ),
             choose(learned, found.model, memory),
         )

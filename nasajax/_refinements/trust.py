@@ -35,7 +35,10 @@ class Trust(Refinement):
         self, state: jax.Array, inner: Mover, at: Position, *rest: Tree
     ) -> tuple[Position, jax.Array]:
         z, region, clock = rest
-        size, steps = trees.magnitude(clock.metric.of_move(z)) / clock.beta, jnp.maximum(clock.age, 0) + 16.0
+        size, steps = (
+            trees.magnitude(clock.metric.of_move(z)) / clock.beta,
+            jnp.maximum(clock.age, 0) + 16.0,
+        )
         fresh = (clock.age < 0) | (state == 0)
         ratio = jnp.where(fresh, 1, size / state)
         # One sample is a share tau of an average z, whose variance is tau / 2 of a sample's.
@@ -45,9 +48,13 @@ class Trust(Refinement):
         seen = ratio / over if self.momentum else jnp.minimum(ratio, 1e15)
         rate = jnp.where(seen > 1, 12, 3) / steps
         usual = jnp.where(fresh, size, state * jnp.sqrt(1 + rate * (seen**2 - 1)))
-        return inner(at, z, region, clock._replace(beta=clock.beta * over)), usual.astype(state.dtype)
+        return inner(at, z, region, clock._replace(beta=clock.beta * over)), usual.astype(
+            state.dtype
+        )
 
     def restart(self, state: Tree, review: Review, clock: Clock) -> Tree:
         # A fit with no noise in it says nothing of the first rare event.
         least = 0 if review.fit is None else 1e-3 * trees.magnitude(review.fit.x)
-        return jnp.maximum(review.noise / review.beta * jnp.sqrt(clock.tau), least).astype(state.dtype)
+        return jnp.maximum(review.noise / review.beta * jnp.sqrt(clock.tau), least).astype(
+            state.dtype
+        )

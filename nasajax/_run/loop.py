@@ -162,7 +162,9 @@ def _block(loop: Loop, state: State, rows: Row, warm: jax.Array) -> tuple[State,
         _step, fixed, (state.iterate, state.kept), rows, loop.fusable
     )
 
-    judged = health.judge(state.health, new, heights.sum() / wanted.sum(), warm, valid, clock.beta is None)
+    judged = health.judge(
+        state.health, new, heights.sum() / wanted.sum(), warm, valid, clock.beta is None
+    )
     after = state._replace(iterate=new, kept=kept)
     # A diverged block is undone, but for what is too large to copy: tables, and a costly model.
     if loop.block > 1:

@@ -15,7 +15,6 @@ import numpy as np
 from nasajax._core.refinement import Review
 from nasajax._core.schedule import Clock
 from nasajax._core.step import Position
-from nasajax._jax import trees
 from nasajax._jax.loops import choose, repeat
 from nasajax._jax.trees import Count, Flag
 from nasajax._levels.replay import Replay
@@ -99,4 +98,6 @@ def _restarted(loop: Loop, state: State, review: Review, clock: Clock) -> State:
     counts = dict(iteration=clock.iteration, skipped=0 * new.skipped, streak=0 * new.streak)
     new = new._replace(params=review.fit.x, estimate=review.fit.estimate, **counts)
     kept = state.kept if loop.output.on_path else loop.output.start(new)
-    return state._replace(iterate=new, kept=kept, health=state.health._replace(status=jnp.int32(Status.COMPLETED)))
+    return state._replace(
+        iterate=new, kept=kept, health=state.health._replace(status=jnp.int32(Status.COMPLETED))
+    )

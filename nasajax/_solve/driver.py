@@ -114,7 +114,9 @@ def _conclude(
         return penalised(loop.final(state))
 
     state, extras = run.state, {}
-    own, fitted = (final(state), False) if reviewed is None else (penalised(reviewed.answer), reviewed.fitted)
+    own, fitted = (
+        (final(state), False) if reviewed is None else (penalised(reviewed.answer), reviewed.fitted)
+    )
     status, answer = state.health.status, own if found is None else penalised(found.answer)
     if goal is not None and found is not None:
         status = stopping.verdict(goal, found, status)

@@ -92,6 +92,8 @@ def _transformation(
     levels = as_levels(levels)
     warm_ups = (one for one in method.refinements if isinstance(one, WarmUp))
     method = method.adding(*(one.replace(steps=one.updates) for one in warm_ups))
+    # An update has only its own samples, so there are none to look back over.
+    method = method.without(*(one.name for one in method.refinements if one.reviews))
 
     def bound(params: Tree, samples: Samples) -> Iteration:
         composition = bind(levels, params, method.batch_for(None), samples, model_state)
@@ -121,6 +123,7 @@ def _transformation(
         unshaped = unshaped._replace(params=params, estimate=Estimate(zero, zero, params))
         if not jax.tree.leaves(params):
             return unshaped
+        _refuse_integers(params)
         params = checks.parameters(params)
         try:
             return sharding.across_types(start, params, _given(example, levels))
@@ -163,6 +166,15 @@ def _given(samples: Samples, levels: Sequence[Level]) -> tuple[Tree, ...] | None
             "where a level draws its own or needs none. Levels must not share rows."
         )
     return tuple(checks.arrays(one, f"samples[{i}]", finite=False) for i, one in enumerate(samples))
+
+
+def _refuse_integers(params: Tree) -> None:
+    for leaf in jax.tree.leaves(params):
+        if hasattr(leaf, "dtype") and not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            raise TypeError(
+                f"params holds an array of {leaf.dtype}, in which optax.apply_updates would round "
+                "every update away. Convert it to floats."
+            )
 
 
 def _refuse_shared(samples: Samples) -> None:
