@@ -22,6 +22,7 @@ rates accuracy compare training endurance: $(VENV)/.experiments
 bench: $(VENV)/.experiments
 	$(PY) -m experiments.bench $(ARGS)
 	$(PY) -m experiments.scaling
+	$(PY) -m experiments.time_to_accuracy
 	$(PY) -m experiments.training_cost
 	$(PY) -m experiments.surface
 

@@ -1,4 +1,4 @@
-"""How good `solve` is with no settings: on real portfolios, against tuning, in its intervals."""
+"""How good `solve` is with no settings: in raw units, on portfolios, against tuning, in its intervals."""
 
 import argparse
 import itertools
@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import nasajax as nj
-from experiments import coverage, references, varied
+from experiments import coverage, gauntlet, references, varied
 from experiments.common import show, sp500
 
 KEY, ROWS_DRAWN, SEEDS = jax.random.key(7), 200_000, 32
@@ -95,16 +95,41 @@ def against_tuning(problem, steps=10_000):
     return {"default": default, "tuned": best, "ratio": default / best}
 
 
+def against_exact_fits(problem, rows=160_000):
+    levels, steps = problem.levels(), problem.steps(rows)
+
+    def run(key, method=None):
+        options = {"constraint": problem.constraint, "method": method, "record": None}
+        return nj.solve(levels, problem.start, key, steps, **options).params
+
+    floor = problem.excess(problem.exact_fits(rows, 2 * SEEDS)).mean()
+    alone = nj.sweep(lambda key: run(key, nj.linasa().without("newton")), KEY, 8)
+    return {
+        "default": problem.excess(nj.sweep(run, KEY, 2 * SEEDS)).mean() / floor,
+        "without newton": problem.excess(alone).mean() / floor,
+    }
+
+
+def raw_units(folder):
+    tables = gauntlet.Tables(folder)
+    for title, problems in ("fitted", gauntlet.FITTED), ("held-out", gauntlet.HELD_OUT):
+        table = pd.DataFrame({f.__name__: against_exact_fits(f(tables)) for f in problems}).T
+        table.loc["geometric mean"] = np.exp(np.log(table).mean())
+        show(f"Error over an exact fit's to 160,000 rows, on the {title} problems", table)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="any of: portfolios, varied, coverage")
+    parser.add_argument("parts", nargs="*", help="any of: gauntlet, portfolios, varied, coverage")
     parser.add_argument(
         "--data",
         type=pathlib.Path,
-        help="a folder with sp500_20.csv, ftse100_64.csv and french49.csv",
+        help="a folder of sp500_20, ftse100_64, french49, wine_white and credit_default, as .csv",
     )
     options = parser.parse_args()
-    parts = options.parts or ["portfolios", "varied", "coverage"]
+    parts = options.parts or ["gauntlet", "portfolios", "varied", "coverage"]
+    if "gauntlet" in parts:
+        raw_units(options.data)
     if "portfolios" in parts:
         portfolios(options.data)
     if "varied" in parts:

@@ -20,6 +20,18 @@ Updater = Callable[..., Update]
 Mover = Callable[..., Position]
 
 
+class Pause(NamedTuple):
+    """What a refinement is told when the run stops for a review."""
+
+    x: Tree  # The answer so far.
+    past: Replay
+    region: Set
+    set_state: Tree
+    clock: Clock
+    wanted: Flag  # If not, the review is ignored, and should do no work.
+    last: Flag  # Whether the call ends here.
+
+
 class Fit(NamedTuple):
     """A point that a review has found."""
 
@@ -117,19 +129,10 @@ class Refinement(Node):
         """The first value of what one review hands to the next. Steps cannot change it."""
         return None
 
-    def review(
-        self,
-        memory: Tree,
-        at: Position,
-        clock: Clock,
-        past: Replay,
-        region: Set,
-        wanted: Flag,
-        last: Flag,
-    ) -> tuple[Review, Tree]:
+    def review(self, memory: Tree, pause: Pause) -> tuple[Review, Tree]:
         """Looks back over the samples from the answer so far, at each pause and at the end."""
         raise NotImplementedError(f"{self.name} must write review, or set reviews = False.")
 
     def restart(self, state: Tree, review: Review, clock: Clock) -> Tree:
-        """Its state when the run goes on from a review's point."""
+        """Its state when the run goes on from a review's fit, or in its metric."""
         return state

@@ -11,15 +11,18 @@ from nasajax._jax.trees import Count, Tree
 from nasajax._levels import expectation
 from nasajax._levels.composition import BoundLevel, Composition
 
-_CHUNK_WORK, _MOST_STEPS = 2**22, 128
+_FOREIGN = frozenset({"debug_callback", "debug_print", "ffi_call", "io_callback", "pure_callback"})
+_CHUNK_WORK = 2**22
+_PASS_STEPS, _PROBE_STEPS = 128, 32  # In a chunk, which runs whole however few are wanted.
 
 
 def replayable(levels: Composition) -> bool:
-    """Whether a step's samples depend on its number alone, and F on those samples alone."""
+    """Whether a step's samples depend on its number alone, and F on those samples alone.
+
+    A level that calls out of JAX may have effects, and need not work under `vmap`.
+    """
     return not (levels.markov or levels.consumed or levels.itemised) and not any(
-        level.sampler.supplied
-        or level.model_state is not None
-        or "io_callback" in level.fn.operations
+        level.sampler.supplied or level.model_state is not None or level.fn.operations & _FOREIGN
         for level in levels
     )
 
@@ -68,7 +71,7 @@ class Replay(Node):
             return summand(level.sampler.take(None, None, x)[1][None], jnp.ones(1))
         sources = self._sources(i)
         work = level.work * level.batch * len(sources) * self.points
-        chunk = max(1, min(_MOST_STEPS // (1 if self.points == 1 else 4), _CHUNK_WORK // work))
+        chunk = max(1, min(_PASS_STEPS if self.points == 1 else _PROBE_STEPS, _CHUNK_WORK // work))
 
         def samples(number: jax.Array) -> Tree:
             drawn, _ = self.levels.draw(self.key, number, self.draws)

@@ -6,16 +6,15 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from nasajax._core.estimator import Estimate, Estimator
-from nasajax._core.refinement import Fit, Refinement, Review
-from nasajax._core.schedule import Clock
-from nasajax._core.step import Position
-from nasajax._curvature import descent
+from nasajax._core.refinement import Fit, Pause, Refinement, Review
+from nasajax._curvature import model as models
 from nasajax._curvature.axes import lengths
+from nasajax._curvature.descent import SIGNIFICANT, Descent, Memory
 from nasajax._jax import trees
 from nasajax._jax.loops import choose
-from nasajax._jax.trees import Flag, Tree
+from nasajax._jax.trees import Tree
 from nasajax._levels.composition import Composition
-from nasajax._levels.replay import Replay, replayable
+from nasajax._levels.replay import replayable
 from nasajax._support import checks
 from nasajax.sets._base import Set
 
@@ -24,7 +23,7 @@ _LEAST_ROWS = 5  # For each parameter. An exact fit to fewer would overfit them.
 
 
 class Newton(Refinement):
-    """Corrects x toward the exact fit to the samples so far, in a dense metric that it learns.
+    """Corrects x to the exact fit to the samples so far, in a dense metric that it learns.
 
     At a pause it moves the run only if the run has fallen well behind that fit. At the end it
     gives the answer. It is off above `max_size` parameters.
@@ -39,45 +38,29 @@ class Newton(Refinement):
     def bind(self, estimator: Estimator, levels: Composition, x: Tree, region: Set) -> Self | None:
         return self if trees.size(x) <= self.max_size and replayable(levels) else None
 
-    def first_memory(self, x: Tree) -> descent.Model:
-        return descent.blank(ravel_pytree(x)[0])
+    def first_memory(self, x: Tree) -> Memory:
+        flat = ravel_pytree(x)[0]
+        return Memory(models.blank(flat), flat, jnp.array(jnp.inf, flat.dtype))
 
-    def review(
-        self,
-        memory: descent.Model,
-        at: Position,
-        clock: Clock,
-        past: Replay,
-        region: Set,
-        wanted: Flag,
-        last: Flag,
-    ) -> tuple[Review, descent.Model]:
-        start, unflatten = ravel_pytree(at.x)
+    def review(self, memory: Memory, pause: Pause) -> tuple[Review, Memory]:
+        (start, unflatten), past = ravel_pytree(pause.x), pause.past
         least = -(-_LEAST_ROWS * start.size // past.rows_per_step) if past.rows_per_step else 0
         # A pause need only keep the run near the answer, which a share of the samples can do.
-        share = jnp.clip(past.steps // 4, 16 * least + 16, None)
-        past = past.replace(steps=jnp.where(last, past.steps, jnp.minimum(past.steps, share)))
-        found = descent.Descent(past, region, at, last, past.steps >= least).run(memory, wanted)
+        share = jnp.clip(past.steps // 4, 16 * least + 16, past.steps)
+        steps = jnp.where(pause.last, past.steps, share)
+        objective = models.Objective(past, pause.region, pause.set_state, unflatten).on(steps)
+        found = Descent(objective, memory, pause.last, steps >= least).run(start, pause.wanted)
 
-        here, (axes, error, *_) = found.here, found.model
-        noise, jump = lengths(jnp.stack([error, found.plan.target - start]))
+        here, model, plan = found.here, found.model, found.plan
+        noise, jump = lengths(jnp.stack([model.error, plan.target - start]))
         # Where F is flat the curvature says little, but steps no longer than the jump are safe.
-        beta = jnp.fmax(jnp.sum(axes.dual**2), noise / jump)
-        sound = wanted & jnp.isfinite(here.height + jnp.sum(0 * here.gradient))
-        restart = sound & (found.moved | (memory.radius == 0)) & jnp.isfinite(beta)
-        estimate = Estimate.of(here.w, unflatten(here.gradient))
-        learned = sound & jnp.isfinite(jnp.sum(0 * axes.rows * axes.dual) + noise)
-        return (
-            Review(
-                restart,
-                beta,
-                noise,
-                Fit(
-                    unflatten(here.x),
-                    estimate,
-                    sound,
-                    sound & (found.plan.gain <= descent.SIGNIFICANT * found.plan.noise),
-                ),
-            ),
-            choose(learned, found.model, memory),
+        beta = jnp.fmax(jnp.sum(model.axes.dual**2), noise / jump)
+        sound = pause.wanted & jnp.isfinite(here.height + jnp.sum(0 * here.gradient))
+        restart = sound & (found.moved | (memory.model.radius == 0)) & jnp.isfinite(beta)
+        stationary = sound & (plan.gain <= SIGNIFICANT * plan.noise)
+        fit = Fit(
+            unflatten(here.x), Estimate.of(here.w, unflatten(here.gradient)), sound, stationary
         )
+        learned = sound & jnp.isfinite(jnp.sum(0 * model.axes.rows * model.axes.dual) + noise)
+        memory = choose(learned, Memory(model, here.x, here.height), memory)
+        return Review(restart, beta, noise, fit), memory

@@ -44,8 +44,7 @@ class Trust(Refinement):
         # One sample is a share tau of an average z, whose variance is tau / 2 of a sample's.
         bound = jnp.sqrt(steps * (2 * clock.tau if self.momentum else 1) / 3)
         over = jnp.maximum(ratio / jnp.maximum(bound, 2), 1)
-        # An average stays large for a while, and must not free itself at once.
-        seen = ratio / over if self.momentum else jnp.minimum(ratio, 1e15)
+        seen = ratio / over
         rate = jnp.where(seen > 1, 12, 3) / steps
         usual = jnp.where(fresh, size, state * jnp.sqrt(1 + rate * (seen**2 - 1)))
         return inner(at, z, region, clock._replace(beta=clock.beta * over)), usual.astype(

@@ -82,10 +82,8 @@ class Average(Last):
         lag = trees.add(kept, trees.sub(change, trees.scale(prepared, trees.add(kept, change))))
         for one in iteration.refinements:
             if (reach := one.reach(new.refinements)) is not None:
-                behind = iteration.steered(new, iteration.clock(new.iteration)).metric.of_move(
-                    lag[0]
-                )
-                lag = trees.scale(trees.shrinkage(behind, reach), lag)
+                metric = iteration.steered(new, iteration.clock(new.iteration)).metric
+                lag = trees.scale(trees.shrinkage(metric.of_move(lag[0]), reach), lag)
         return lag
 
     def answer(self, kept: Tree, state: Iterate) -> Answer:

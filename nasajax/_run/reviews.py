@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nasajax._core.refinement import Review
+from nasajax._core.refinement import Pause, Review
 from nasajax._core.schedule import Clock
-from nasajax._core.step import Position
 from nasajax._jax.loops import choose, repeat
 from nasajax._jax.trees import Count, Flag
 from nasajax._levels.replay import Replay
@@ -71,11 +70,12 @@ def _review(
     past = Replay(iteration.levels, key, iteration.estimator.draws, iteration.warm_up + taken)
     clock = iteration.steered(old, iteration.clock(past.steps))
     reviewed = Reviewed(loop.final(state), jnp.array(False))
+    x = old.params if loop.output.on_path else reviewed.answer.params
+    pause = Pause(x, past, iteration.region, old.set_state, clock, going | last, last)
 
     for one in iteration.reviewers:
-        start = state.params if loop.output.on_path else reviewed.answer.params
-        at, memory = Position(start, old.step_state, old.set_state), state.memories[one.name]
-        review, learned = one.review(memory, at, clock, past, iteration.region, going | last, last)
+        memory = state.memories[one.name]
+        review, learned = one.review(memory, pause)
         restart = going & review.restart & ~thrown
         if (fit := review.fit) is not None:
             answer = Answer(fit.x, fit.estimate.objective, fit.estimate.gradient)
@@ -98,6 +98,5 @@ def _restarted(loop: Loop, state: State, review: Review, clock: Clock) -> State:
     counts = dict(iteration=clock.iteration, skipped=0 * new.skipped, streak=0 * new.streak)
     new = new._replace(params=review.fit.x, estimate=review.fit.estimate, **counts)
     kept = state.kept if loop.output.on_path else loop.output.start(new)
-    return state._replace(
-        iterate=new, kept=kept, health=state.health._replace(status=jnp.int32(Status.COMPLETED))
-    )
+    health = state.health._replace(status=jnp.int32(Status.COMPLETED))
+    return state._replace(iterate=new, kept=kept, health=health)

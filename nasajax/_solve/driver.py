@@ -114,9 +114,8 @@ def _conclude(
         return penalised(loop.final(state))
 
     state, extras = run.state, {}
-    own, fitted = (
-        (final(state), False) if reviewed is None else (penalised(reviewed.answer), reviewed.fitted)
-    )
+    own, fitted = reviewed or (loop.final(state), False)
+    own = penalised(own)
     status, answer = state.health.status, own if found is None else penalised(found.answer)
     if goal is not None and found is not None:
         status = stopping.verdict(goal, found, status)
