@@ -1,4 +1,4 @@
-"""How good `solve` is with no settings: in raw units, on portfolios, against tuning, in its intervals."""
+"""How good `solve` is with no settings: against exact fits and tuning, and in its intervals."""
 
 import argparse
 import itertools

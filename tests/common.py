@@ -1,10 +1,13 @@
 """Small problems with known answers."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import nasajax as nj
+from nasajax._refinements import defaults
 
 KEY = jax.random.key(0)
 TARGET = np.array([1.0, -2.0, 0.5])
@@ -46,3 +49,11 @@ def primitives(fn, *args):
     from nasajax._jax.staging import equations
 
     return {e.primitive.name for e in equations(jax.make_jaxpr(fn)(*args).jaxpr)}
+
+
+def steps_only():
+    """A context in which the default lacks the refinements that review a run."""
+    untuned = defaults.untuned
+    return mock.patch.object(
+        defaults, "untuned", lambda *args: [one for one in untuned(*args) if not one.reviews]
+    )

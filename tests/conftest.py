@@ -37,6 +37,20 @@ def optimised():
     jax.config.update("jax_disable_most_optimizations", before)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "reviewed: the default keeps `newton` and `metric`")
+
+
+@pytest.fixture(autouse=True)
+def _quick_default(request):
+    # Reviews take several times as long to compile as all the rest, so a test must ask for them.
+    from tests.common import steps_only
+
+    whole = request.node.get_closest_marker("reviewed") or os.environ.get("REVIEWED")
+    with contextlib.nullcontext() if whole else steps_only():
+        yield
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):

@@ -20,7 +20,7 @@ import optax
 
 import nasajax as nj
 from nasajax._checkpoints.folder import Folder
-from tests.common import KEY, returns, written_out
+from tests.common import KEY, returns, steps_only, written_out
 
 FIRST_SAVE = 128 * 128
 TABLE, START = 30 * returns(), np.full(5, 0.2)
@@ -61,6 +61,12 @@ def solutions(folder):
         return {"found": run(None, steps=30, key=key, constraint=SIMPLEX, every=10)}
 
     return nj.sweep(one, KEY, 200, checkpoint=folder)["found"]
+
+
+def reviewed(folder):
+    """Both of the refinements that review a run. Format 1 had neither."""
+    levels = [nj.level(lambda x, _, r: jnp.mean((r @ x - 1) ** 2), nj.minibatch(TABLE, 4))]
+    return run(folder, levels, 2000, method=nj.linasa().adding(nj.extend.Metric(min_size=0)))
 
 
 CALLS = {
@@ -125,7 +131,10 @@ def training(name, steps, state=None):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         for name, call in CALLS.items():
-            with stopped_after(1, but="_first"):
-                call(f"{scratch}/{name}")
-            np.savez_compressed(f"{scratch}/{name}.npz", *summary(call(None)))
+            with steps_only():
+                with stopped_after(1, but="_first"):
+                    call(f"{scratch}/{name}")
+                np.savez_compressed(f"{scratch}/{name}.npz", *summary(call(None)))
+        with stopped_after(4):
+            reviewed(f"{scratch}/reviewed")
         shutil.make_archive(str(pathlib.Path(sys.argv[1]).with_suffix("")), "zip", scratch)

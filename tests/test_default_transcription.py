@@ -1,4 +1,4 @@
-"""The untuned default against its rules, written out in NumPy and fed the same samples."""
+"""The untuned default's steps against their rules, written out in NumPy and fed the same samples."""
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from tests.test_transcription import LOWER, UPPER, WARM_UP, X0, Problem
 pytestmark = pytest.mark.usefixtures("x64")
 DEPTH, STEPS = 3, 400
 PROBLEM = Problem(DEPTH)
-# Heavy tails, so that some gradients are clipped.
+# Heavy tails, so that some moves are shortened.
 NOISE = 0.3 * np.random.default_rng(3).standard_t(2, size=(200, 3))
 
 
@@ -55,9 +55,9 @@ class Beta:
         memory = max(age + 16, 11 / tau)
         time, rate = memory * tau, tau if age < 0 else 12 / (memory + 8)
         settle = 0.4 + 0.08 * time**0.75
-        self.power += rate * (gradient @ gradient - self.power)
+        self.power += rate * (size(gradient) - self.power)
         if age < 0:
-            first = max(1e-6 * min(x @ x, objective**2 / self.power), 1e-10 * x @ x)
+            first = max(1e-6 * min(x @ x, (objective / self.power) ** 2), 1e-10 * x @ x)
             self.spread, self.force, self.speed = first, z @ z, first / settle
         else:
             now = dx @ dx / tau**2
@@ -75,26 +75,37 @@ class Beta:
         self.value, self.reach = max(beta, tau / (2.5 * self.stride)), 0.4 * time * self.speed
 
 
+def size(v):
+    return np.abs(v).sum() / np.sqrt(len(v))
+
+
 def shortened(v, square):
     return v * np.sqrt(square / (v @ v)) if v @ v > square else v
 
 
 def transcribed(samples, off=None, own_tau=None):
     """The answer, its objective, and the last x, w, z and beta."""
-    x, z, ahead, w, beta = X0, 0 * X0, 0.0, [0.0] * DEPTH, Beta()
+    x, z, ahead, usual, w, beta = X0, 0 * X0, 0.0, 0.0, [0.0] * DEPTH, Beta()
     mean, scouting = np.zeros(7), 0 if own_tau is None or off == "scouting" else 240
     for j, draw in enumerate(samples[: WARM_UP + scouting + STEPS]):
         age = j - WARM_UP
         tau = 2 / (j + 2) if age < 0 else 0.7 * (1 + age / 30) ** -0.8
         tau = own_tau if own_tau is not None and age >= scouting else tau
-        dx = (age >= 0) * tau * (np.clip(x - z / beta.value, LOWER, UPPER) - x)
+        ratio, over = 1 if age < 0 else size(z) / beta.value / usual, 1
+        if age >= 0 and off != "trust":
+            over = max(ratio / max(np.sqrt((age + 16) * 2 * tau / 3), 2), 1)
+        rate = (12 if ratio > 1 else 3) / (max(age, 0) + 16)
+        usual = (
+            size(z) / beta.value
+            if age < 0
+            else usual * np.sqrt(1 + rate * ((ratio / over) ** 2 - 1))
+        )
+        dx = (age >= 0) * tau * (np.clip(x - z / beta.value / over, LOWER, UPPER) - x)
 
         turns = range(DEPTH if own_tau is None and off != "reuse" else 1)
         corrected = DEPTH - (off != "plain_objective")
         found = [linasa(x, dx, w, tau, np.roll(draw, -t, 0), j == 0, corrected) for t in turns]
         *changes, gradient = (np.mean(column, 0) for column in zip(*found, strict=True))
-        if age >= 0 and off != "clip":
-            gradient = shortened(gradient, (age + 15) / 3 * beta.power)
         change = tau * (gradient - z)
         lead = 1.5 * (1 - tau) * change * (age >= 0 and off != "lead")
         z, ahead = z + change + lead - ahead, lead
@@ -129,7 +140,7 @@ def test_the_default_follows_its_rules(tau, samples):
 
 
 @pytest.mark.parametrize(
-    "name", ["plain_objective", "reuse", "clip", "lead", "fresh_average", "final_step", "scouting"]
+    "name", ["plain_objective", "reuse", "trust", "lead", "fresh_average", "final_step", "scouting"]
 )
 def test_taking_out_a_refinement_removes_its_rule_and_no_other(name, samples):
     tau = 0.05 if name == "scouting" else None

@@ -12,7 +12,14 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=lambda p: p.name
+    "page",
+    [
+        pytest.param(
+            p, marks=[pytest.mark.reviewed] * (p.stem in ("README", "defaults")), id=p.name
+        )
+        for p in PAGES
+        if EXAMPLE.search(p.read_text("utf-8"))
+    ],
 )
 def test_examples_run(page):
     namespace = {}

@@ -226,8 +226,8 @@ def test_misuse_is_named(call, message):
 
 
 def test_imports_run_one_way_through_the_folders():
-    order = "_jax _support _sampling _levels sets _core _refinements _methods _certify _run".split()
-    order += ["_checkpoints", "_solve", "_sweep"]
+    order = "_jax _support _sampling _levels sets _curvature _core _refinements _methods".split()
+    order += ["_certify", "_run", "_checkpoints", "_solve", "_sweep"]
     root = pathlib.Path(nj.__file__).parent
 
     def rank(name):

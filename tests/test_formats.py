@@ -76,7 +76,7 @@ def test_every_array_of_format_1_lands_where_format_2_has_it(name, stored):
 
     old, new = arrays(1), arrays(2)
     assert old.items() <= new.items()
-    assert all(re.search("refinement:(clip|lead)", label) for label in new.keys() - old.keys())
+    assert all(re.search("refinement:(trust|lead)", label) for label in new.keys() - old.keys())
 
 
 def test_a_state_is_migrated_wherever_a_sweep_returned_it(tmp_path):
@@ -96,16 +96,29 @@ def test_a_state_is_migrated_wherever_a_sweep_returned_it(tmp_path):
         ]
         old = [name for name, *_ in format_1.migrated(sample | {"contents": contents})["contents"]]
         new = names.of(dict.fromkeys(keys, solution))
-        assert sorted(old) == sorted(n for n in new if not re.search(":(clip|lead)", n))
+        assert sorted(old) == sorted(n for n in new if not re.search(":(trust|lead)", n))
 
     check()
 
 
-def test_clip_takes_its_state_from_format_1(tmp_path):
+@pytest.mark.reviewed
+def test_an_untuned_run_of_format_1_carries_on_to_the_exact_fit(tmp_path, began):
     shutil.unpack_archive(DATA / "format_1.zip", tmp_path)
-    states = stored_runs.solutions(tmp_path / "solutions").refinements
-    assert (states["clip"] > 0).all()
-    np.testing.assert_allclose(states["clip"], states["adapt_beta"].power, rtol=1e-5)
+    found = stored_runs.CALLS["default"](tmp_path / "default")
+    assert min(began) > 16_000 and found.steps == stored_runs.FIRST_SAVE + 30
+    with np.load(tmp_path / "default.npz") as file:
+        np.testing.assert_allclose(found.params, file["arr_0"], atol=0.01)
+    np.testing.assert_allclose(found.params, stored_runs.CALLS["default"](None).params, atol=1e-3)
+
+
+@pytest.mark.reviewed
+def test_format_2_holds_what_reviews_have_learned(stored, began):
+    path = stored / "2" / "reviewed"
+    labels = " ".join(label for label, *_ in header(path)["contents"])
+    assert "newton/memory" in labels and "refinement:metric[" in labels
+    found = stored_runs.reviewed(path)
+    assert min(began) == 512
+    np.testing.assert_allclose(found.params, stored_runs.reviewed(None).params, atol=0.01)
 
 
 def test_format_1_still_refuses_another_problem(tmp_path):
@@ -127,7 +140,7 @@ def test_format_2_survives_renamed_fields_and_a_changed_list(tmp_path, monkeypat
         return nj.solve(bowl(), START, KEY, 20_000, method=method, checkpoint=tmp_path)
 
     with stored_runs.stopped_after(1):
-        run(nj.linasa().without("clip"))
+        run(nj.linasa().without("trust"))
     assert not re.search(r"iterate|estimate|Residues|\.x", str(header(tmp_path)["contents"]))
 
     Owed = collections.namedtuple("Owed", "a b c")

@@ -117,3 +117,8 @@ def test_bad_updates_are_named():
         nj.estimate_gradient(bowl(), 2.0)
     with pytest.raises(ValueError, match="must return a scalar"):
         nj.estimate_gradient(bowl()[:1]).init(X0)
+
+
+def test_integer_parameters_are_refused():
+    with pytest.raises(TypeError, match="int32"):
+        nj.as_optax(bowl()).init(jnp.zeros(3, jnp.int32))

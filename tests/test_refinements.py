@@ -15,7 +15,7 @@ from nasajax import extend
 from tests.common import KEY, START, TARGET, bowl, returns, written_out
 
 ADAM = optax.adam(0.01)
-TUNING = "clip lead rounding adapt_beta fresh_average final_step"
+TUNING = "trust lead rounding adapt_beta fresh_average final_step"
 
 
 def names(method):
@@ -25,9 +25,9 @@ def names(method):
 @pytest.mark.parametrize(
     ("method", "expected"),
     [
-        (nj.linasa(), f"warm_up plain_objective reuse {TUNING}"),
+        (nj.linasa(), f"warm_up plain_objective reuse {TUNING} metric newton"),
         (nj.nasa(0.1), f"warm_up scouting plain_objective {TUNING}"),
-        (nj.scsc(), "warm_up clip rounding adapt_beta fresh_average final_step"),
+        (nj.scsc(), "warm_up trust rounding adapt_beta fresh_average final_step"),
         (nj.linasa(beta=2), "warm_up rounding final_step"),
         (nj.linasa(theory=True), "warm_up rounding final_step"),
         (
@@ -37,8 +37,8 @@ def names(method):
         (nj.linasa(0.1).with_optimizer(ADAM), "warm_up plain_objective sample_ahead rounding"),
         (nj.scsc().with_optimizer(ADAM), "warm_up rounding"),
         (
-            nj.linasa(0.1).without("rounding").adding(extend.Clip()).with_optimizer(ADAM),
-            "warm_up plain_objective sample_ahead clip",
+            nj.linasa(0.1).without("rounding").adding(extend.Lead()).with_optimizer(ADAM),
+            "warm_up plain_objective sample_ahead lead",
         ),
     ],
 )
@@ -92,15 +92,16 @@ def test_reuse_lowers_the_noise_and_draws_nothing_more():
     assert np.var(reused.gradient, 0).sum() < 0.7 * np.var(plain.gradient, 0).sum()
 
 
-def test_clip_bounds_what_one_wild_sample_does():
-    def largest_move(method):
+def test_trust_bounds_the_move_of_a_wild_sample_and_keeps_the_sample():
+    def run(method):
         spike = nj.markov(lambda k, *_: (k + 1, jnp.where(k == 100, 1e6, 1.0)), 0)
         levels = [nj.level(lambda x, _, slope: slope * x, spike)]
-        found = nj.solve(levels, 0.0, KEY, 100, method=method, record="params")
-        return np.abs(np.diff(found.history["params"])).max()
+        found = nj.solve(levels, 0.0, KEY, 88, method=method, output="last")
+        return -found.params, found.gradient
 
     method = nj.linasa(0.1, 1.0)
-    assert largest_move(method.adding(extend.Clip())) < 0.2 < 1000 < largest_move(method)
+    (short, z), (long, whole) = run(method.adding(extend.Trust())), run(method)
+    assert short < 15 < 10_000 < long and z == pytest.approx(whole)
 
 
 def test_lead_keeps_a_long_step_stable_and_can_be_swept():
@@ -122,10 +123,10 @@ def test_rounding_keeps_steps_that_float32_would_lose():
     assert travelled(method.without("rounding")) == 0
 
 
-def test_lead_and_rounding_keep_no_copy_of_a_model_above_their_size():
-    method = nj.linasa().adding(extend.Lead(max_size=2), extend.Rounding(max_size=2))
+def test_rounding_keeps_no_copy_of_a_model_above_its_size():
+    method = nj.linasa().adding(extend.Rounding(max_size=2))
     states = jax.eval_shape(lambda: nj.solve(bowl(), START, KEY, 1, method=method)).refinements
-    assert "lead" not in states and states["rounding"].x is states["rounding"].z is None
+    assert states["rounding"].x is states["rounding"].z is None
 
 
 def test_adapt_beta_follows_the_curvature():

@@ -36,7 +36,7 @@ def jitter(copy: jax.Array, word: jax.Array) -> jax.Array:
 def interval(answer: Tree, copies: Tree, quantile: Scalar, fitted: Flag) -> tuple[Tree, Tree]:
     """Student's interval about the answer less its bias, widened if need be to hold the answer.
 
-    An answer that is `fitted` to the run's samples has lost that bias, and is no centre of the pairs.
+    An answer that is `fitted` to the run's samples has no such bias.
     """
 
     def side(sign: int, centre: jax.Array, others: jax.Array) -> jax.Array:

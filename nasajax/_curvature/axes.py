@@ -83,8 +83,8 @@ def measured(
 ) -> tuple[Axes, jax.Array]:
     """New axes, from the old ones' `images` under the curvature, and whether they changed much.
 
-    A curvature under `blur` is rounding.
-    No entry of an axis is much longer than its `longest`. Unless they start `afresh`, a share of the old metric stays.
+    A curvature under `blur` is rounding. No entry of an axis is much longer than its `longest`.
+    Unless they start `afresh`, a share of the old metric stays.
     """
     own = jnp.abs(jnp.sum(axes.rows * images, 1))
     tame, blind = own < _WILD, own <= blur
@@ -102,7 +102,7 @@ def measured(
 
 
 def after_step(axes: Axes, step: jax.Array, change: jax.Array) -> Axes:
-    """The BFGS update, given the `change` in the gradient. It is damped to a few times either way."""
+    """The BFGS update for this `change` in the gradient, damped to a small factor either way."""
     s = matmul(axes.dual, step)
     length = lengths(s)
     s, y = s / length, matmul(axes.rows, change) / length

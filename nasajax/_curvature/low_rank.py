@@ -1,4 +1,4 @@
-"""Metrics for every step: the Euclidean one, and a diagonal with a few stiff directions taken out."""
+"""Metrics that are cheap enough for every step."""
 
 import jax
 import jax.numpy as jnp

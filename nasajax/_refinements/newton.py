@@ -57,7 +57,9 @@ class Newton(Refinement):
         beta = jnp.fmax(jnp.sum(model.axes.dual**2), noise / jump)
         sound = pause.wanted & jnp.isfinite(here.height + jnp.sum(0 * here.gradient))
         restart = sound & (found.moved | (memory.model.radius == 0)) & jnp.isfinite(beta)
+        # An F with no minimum ends at the edge of overflow, where no step is taken either.
         stationary = sound & (plan.gain <= SIGNIFICANT * plan.noise)
+        stationary &= jnp.isfinite(1e6 * (plan.noise + here.height))
         fit = Fit(
             unflatten(here.x), Estimate.of(here.w, unflatten(here.gradient)), sound, stationary
         )

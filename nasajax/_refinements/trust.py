@@ -45,7 +45,8 @@ class Trust(Refinement):
         bound = jnp.sqrt(steps * (2 * clock.tau if self.momentum else 1) / 3)
         over = jnp.maximum(ratio / jnp.maximum(bound, 2), 1)
         seen = ratio / over
-        rate = jnp.where(seen > 1, 12, 3) / steps
+        # Where z is no average, one sample is a whole move, and a long memory lets in too many.
+        rate = jnp.where((seen < 1) & self.momentum, 3, 12) / steps
         usual = jnp.where(fresh, size, state * jnp.sqrt(1 + rate * (seen**2 - 1)))
         return inner(at, z, region, clock._replace(beta=clock.beta * over)), usual.astype(
             state.dtype

@@ -1,0 +1,203 @@
+"""The default against exact fits to its own samples, in raw units and from poor starts."""
+
+import chex
+import cvxpy as cp
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import nasajax as nj
+from experiments import gauntlet
+from nasajax._curvature import axes, subproblem
+from nasajax._levels.binding import bind
+from nasajax._levels.replay import Replay
+from nasajax.sets._icg import bind_constraint
+from tests.common import KEY
+
+pytestmark = pytest.mark.reviewed
+X, SCORE, RNG = gauntlet.raw_columns(20_000, 6, 0)
+X = X.astype(np.float32).astype(float)
+Y = SCORE + RNG.normal(size=len(X))
+
+
+def rows_drawn(levels, start, steps, key=KEY):
+    """Each level's, by step."""
+    bound = bind(levels, jnp.asarray(start, float))
+    return jax.vmap(lambda number: bound.draw(key, number, 1)[0][0])(jnp.arange(16 + steps))
+
+
+def squares(X, y, unit=1.0):
+    table = nj.minibatch((X, y), 8)
+    return [nj.level(lambda x, _, r: unit * jnp.mean((r[0] @ x - r[1]) ** 2), table)]
+
+
+@jax.jit
+def fit(X, start, steps, unit=1.0, state=None):
+    return nj.solve(squares(X, Y, unit=unit), start, KEY, steps, state=state, record=None)
+
+
+def excess(X, x, steps):
+    """Over the exact fit to the run's rows, as a share of what such a fit leaves."""
+    rows = np.ravel(rows_drawn(squares(X, Y), np.zeros(6), steps)[0])
+    sizes = np.abs(X).max(0) + 1e-30
+    best = np.linalg.lstsq(X[rows] / sizes, Y[rows], 1e-6)[0] / sizes
+    return np.mean((X[rows] @ (np.asarray(x, float) - best)) ** 2) / (6 / len(rows))
+
+
+def test_any_linear_change_of_the_parameters_gives_the_exact_fit():
+    @hypothesis.given(st.integers(0, 10**6), st.floats(0, 4), st.sampled_from([0, 1e-8, 1, -100]))
+    def check(seed, digits, start):
+        rng = np.random.default_rng(seed)
+        turn = np.linalg.qr(rng.normal(size=(6, 6)))[0]
+        mixed = np.linalg.qr(X)[0] * np.logspace(0, -digits, 6) @ turn * 10 ** rng.uniform(-2, 5, 6)
+        mixed = mixed.astype(np.float32).astype(float)
+        assert excess(mixed, fit(mixed, np.full(6, start, float), 2000).params, 2000) < 0.5
+
+    check()
+
+
+@pytest.mark.parametrize("unit", [1e-20, 1.0, 1e20])
+@pytest.mark.parametrize("steps", [100, 5000])
+def test_the_units_of_f_do_not_matter_even_in_a_short_run(unit, steps):
+    assert excess(X, fit(X, np.zeros(6), steps, unit).params, steps) < 0.5
+
+
+def test_collinear_and_empty_columns_do_not_wander():
+    twice = np.c_[X[:, :4], X[:, 1], 0 * Y]
+    found = fit(twice, np.zeros(6), 5000).params
+    assert excess(twice, found, 5000) < 0.5 and found[5] == 0
+    assert np.abs(found * twice.std(0)).max() < 100
+
+
+@pytest.mark.parametrize("first", [0, 32, 100, 128])
+def test_a_resumed_run_is_the_unbroken_one(first):
+    whole, part = (fit(X, np.zeros(6), steps) for steps in (600, first))
+    rest = fit(X, np.zeros(6), 600 - first, state=part.state)
+    chex.assert_trees_all_equal((rest.params, rest.state), (whole.params, whole.state))
+
+
+def test_pauses_keep_the_path_itself_near_the_answer():
+    assert excess(X, fit(X, np.zeros(6), 2100).state.params, 2100) < 300  # With none, 10,000.
+
+
+@pytest.mark.parametrize("slope", [lambda x: x**2 / 2, jnp.exp])
+def test_rare_events_count_in_full(slope):
+    events = np.r_[np.full(10, 1000.0), np.zeros(9990)]
+    levels = [nj.level(lambda x, _, e: jnp.mean(slope(x) - e * x), nj.minibatch(events, 1))]
+    keys = jax.random.split(KEY, 8)
+    found = jax.vmap(lambda key: nj.solve(levels, 0.001, key, 20_000).params)(keys)
+    means = np.array([events[rows_drawn(levels, 0.0, 20_000, key)[0]].mean() for key in keys])
+    assert np.mean((jax.vmap(jax.grad(slope))(found) - means) ** 2) < 0.3 * 1000 / 20_000
+
+
+def test_it_comes_down_an_exponential_in_a_hundred_steps():
+    table = np.random.default_rng(0).normal(0.2, 1, (1000, 3))
+    counts = np.random.default_rng(1).poisson(np.exp(table @ [0.3, -0.2, 0.1]))
+    rows = nj.minibatch((table, counts), 8)
+    levels = [nj.level(lambda *args: jnp.mean(gauntlet.poisson(*args)), rows)]
+    run = jax.jit(lambda key, start: nj.solve(levels, start, key, 100).params)
+    for seed, start in enumerate(np.random.default_rng(2).uniform(-12, 12, (20, 3))):
+        np.testing.assert_allclose(run(jax.random.key(seed), start), [0.3, -0.2, 0.1], atol=0.2)
+
+
+@pytest.mark.parametrize("make", [gauntlet.quantile, gauntlet.cash_column])
+def test_a_kink_and_a_nested_constrained_problem_match_exact_fits(make):
+    problem = make(gauntlet.Tables())
+    levels, steps = problem.levels(), problem.steps(40_000)
+    run = jax.jit(
+        lambda key: (
+            nj.solve(levels, problem.start, key, steps, constraint=problem.constraint).params
+        )
+    )
+    ours = problem.excess([run(key) for key in jax.random.split(KEY, 16)])
+    assert ours.mean() < 2 * problem.excess(problem.exact_fits(40_000, 16)).mean()
+
+
+def test_an_objective_with_no_minimum_still_raises():
+    for unit in ([-1.0, 0.0], [0.0, 1.0]):
+        with pytest.raises(nj.SolveError):
+            levels = [nj.level(lambda x, *_, u=np.array(unit): u[0] * x @ x + u[1] * x.sum())]  # noqa: B008
+            nj.solve(levels, np.ones(3), KEY, 10_000)
+
+
+def test_a_level_that_calls_out_of_jax_is_left_to_the_steps():
+    def level(x, _, key):
+        return (x - jax.pure_callback(lambda: np.float32(2), jnp.float32(0))) ** 2
+
+    assert jax.eval_shape(lambda: nj.solve([nj.level(level)], 0.0, KEY, 9)).state.memories == {}
+
+
+def test_a_replay_is_the_plug_in_on_every_levels_rows():
+    problem = gauntlet.regression(
+        (X, Y), **gauntlet.with_deviation(gauntlet.squared, 0.5), batch=64
+    )
+    levels, x = problem.levels(), np.linalg.lstsq(X, Y)[0] * 1.01
+    weights = np.bincount(np.ravel(rows_drawn(levels, x, 284)[:2]), minlength=len(X)) / 38_400
+    past = Replay(bind(levels, jnp.asarray(x)), KEY, 1, jnp.int32(300))
+    # At several points at once and on many rows, where XLA has miscompiled Hessians.
+    w, gradient = jax.jit(jax.vmap(past.__call__))(jnp.asarray([x, 1.1 * x]))
+    with jax.enable_x64(True):
+        value, expected = jax.value_and_grad(problem.objective)(1.1 * x, weights)
+    np.testing.assert_allclose(w[-1][1], value, rtol=1e-4)
+    np.testing.assert_allclose(gradient[1], expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "limits", "penalty"),
+    [
+        (nj.sets.Box(-0.01, 0.01), lambda u: [cp.abs(u) <= 0.01], 0),
+        (nj.sets.L2Ball(0.1), lambda u: [cp.norm(u) <= 0.1], 0),
+        (nj.sets.Simplex(), lambda u: [u >= 0, cp.sum(u) == 1], 0),
+        (nj.penalties.L1(0.1), lambda u: [], 0.1),
+    ],
+)
+def test_the_step_in_a_raw_metric_is_cvxpys(constraint, limits, penalty):
+    root, slope = np.linalg.qr(X / len(X) ** 0.5, "r"), -X.T @ Y / len(X)
+    u = cp.Variable(6)
+    goal = cp.sum_squares(root @ u + np.linalg.solve(root.T, slope)) / 2 + penalty * cp.norm1(u)
+    least = cp.Problem(cp.Minimize(goal), limits(u)).solve(cp.CLARABEL)
+    region = bind_constraint(constraint, jnp.zeros(6))
+    u.value, state = jax.device_get(
+        region.start(jnp.asarray(u.value * 1.05 + 1e-3 / X.std(0).clip(1)))
+    )
+    metric = axes.Axes(jnp.asarray(np.linalg.inv(root).T), jnp.asarray(root))
+    gradient, before = jnp.asarray(slope + root.T @ root @ u.value), goal.value
+    u.value = np.asarray(
+        jax.jit(subproblem.solve)(metric, gradient, jnp.asarray(u.value), region, state)[0]
+    )
+    assert goal.value - least < 0.05 * (before - least)
+
+
+def test_bfgs_meets_the_secant_equation_and_keeps_both_roots_in_step():
+    rng = np.random.default_rng(0)
+    rows = np.eye(5) + 0.3 * rng.normal(size=(5, 5))
+    old, step = axes.Axes(jnp.asarray(rows), jnp.asarray(np.linalg.inv(rows).T)), rng.normal(size=5)
+    change = 2 * old.dual.T @ old.dual @ step + 0.3 * rng.normal(size=5)
+    new = axes.after_step(old, jnp.asarray(step), change)
+    np.testing.assert_allclose(new.rows.T @ new.rows @ change, step, atol=1e-4)
+    np.testing.assert_allclose(new.rows @ new.dual.T, np.eye(5), atol=1e-4)
+
+
+@pytest.mark.parametrize("penalised", [False, True])
+def test_a_large_model_in_raw_units_comes_near_the_exact_fit(penalised):
+    table, score, rng = gauntlet.raw_columns(6000, 300, 0)
+    # Under a penalty the metric is only diagonal, so the columns must be centred.
+    table = table[:, 1:] - table[:, 1:].mean(0) if penalised else table
+    y, sizes = score + rng.normal(size=len(score)), np.sqrt(np.mean(table**2, 0))
+    levels, lasso = squares(table, y), nj.penalties.L1(1e-6 * sizes) if penalised else None
+    found = nj.solve(levels, 0 * sizes, KEY, 4000, constraint=lasso).params
+    best = np.linalg.lstsq(table / sizes, y)[0] / sizes
+    assert np.mean((table @ (found - best)) ** 2) < (4 if penalised else 2.5) * 300 / 32_000
+
+
+@pytest.mark.parametrize("size", [2**16 + 1, 2**24])
+def test_the_state_is_linear_in_the_parameters_and_has_no_cliff(size):
+    levels = [nj.level(lambda x, *_: x @ x)]
+    found = jax.eval_shape(
+        lambda x: nj.solve(levels, x, KEY, 1), jax.ShapeDtypeStruct((size,), "f4")
+    )
+    assert {"lead", "metric"} <= found.refinements.keys()
+    assert sum(leaf.size for leaf in jax.tree.leaves(found.state)) < 9 * size + 2**22
