@@ -51,7 +51,7 @@ class Beta:
     def __init__(self):
         self.value, self.lag, self.power = 1.0, 0 * X0, 0.0
 
-    def adapt(self, x, dx, gradient, objective, z, tau, age):
+    def adapt(self, x, dx, gradient, objective, z, tau, age, over):
         memory = max(age + 16, 11 / tau)
         time, rate = memory * tau, tau if age < 0 else 12 / (memory + 8)
         settle = 0.4 + 0.08 * time**0.75
@@ -66,7 +66,7 @@ class Beta:
                 (1 - 5 / (memory - 9)) * (self.lag + dx), 2.5 * time * (self.speed + now / 3)
             )
             self.spread += rate * (self.lag @ self.lag - self.spread)
-            self.force += rate * (now * self.value**2 - self.force)
+            self.force += rate * (now * over * self.value**2 - self.force)
         beta = np.sqrt(settle * self.force / self.spread)
         if age < 0:
             self.stride = tau / beta
@@ -91,15 +91,14 @@ def transcribed(samples, off=None, own_tau=None):
         age = j - WARM_UP
         tau = 2 / (j + 2) if age < 0 else 0.7 * (1 + age / 30) ** -0.8
         tau = own_tau if own_tau is not None and age >= scouting else tau
-        ratio, over = 1 if age < 0 else size(z) / beta.value / usual, 1
-        if age >= 0 and off != "trust":
-            over = max(ratio / max(np.sqrt((age + 16) * 2 * tau / 3), 2), 1)
-        rate = (12 if ratio > 1 else 3) / (max(age, 0) + 16)
-        usual = (
-            size(z) / beta.value
-            if age < 0
-            else usual * np.sqrt(1 + rate * ((ratio / over) ** 2 - 1))
-        )
+        sizes, over = np.array([size(z), size(z) / beta.value]), 1
+        if age < 0:
+            usual = sizes
+        elif off != "trust":
+            ratios, bound = sizes / usual, max(np.sqrt((age + 16) * 2 * tau / 3), 2)
+            rates = np.where(ratios < 1, 3, 12) / (age + 16)
+            usual = usual * np.sqrt(1 + rates * (np.minimum(ratios, bound) ** 2 - 1))
+            over = max(ratios.max() / bound, 1)
         dx = (age >= 0) * tau * (np.clip(x - z / beta.value / over, LOWER, UPPER) - x)
 
         turns = range(DEPTH if own_tau is None and off != "reuse" else 1)
@@ -110,7 +109,7 @@ def transcribed(samples, off=None, own_tau=None):
         lead = 1.5 * (1 - tau) * change * (age >= 0 and off != "lead")
         z, ahead = z + change + lead - ahead, lead
         w = [old + change for old, change in zip(w, changes, strict=True)]
-        beta.adapt(x, dx, gradient, w[-1], z, tau, age)
+        beta.adapt(x, dx, gradient, w[-1], z, tau, age, over)
         x = x + dx
 
         now = np.array([*x, w[-1], *z])

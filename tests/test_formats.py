@@ -61,6 +61,9 @@ def test_a_stopped_call_goes_on_to_the_result_that_its_release_gave(name, versio
     for _ in ("unfinished", "finished"):
         found = stored_runs.summary(stored_runs.CALLS[name](path))
         for ours, theirs in zip(found, expected, strict=True):
+            if name == "solutions":  # Only the first were stored. The rest start from nothing.
+                assert ours.shape == theirs.shape
+                ours, theirs = ours[:50], theirs[:50]
             np.testing.assert_allclose(ours, theirs, rtol=2e-4, atol=2e-5)
     assert min(began, default=0) >= 0  # Nothing started again from the warm-up.
 

@@ -17,6 +17,7 @@ class Clock(NamedTuple):
     tau: Any
     beta: Any  # None until `AdaptBeta` has steered it.
     metric: Euclidean = Euclidean()  # Of the proximal term.
+    shortened: Any = 1  # By what factor `Trust` cut the last move.
 
 
 def default_tau(age: jax.Array, delay: int) -> jax.Array:

@@ -125,7 +125,9 @@ class AdaptBeta(Refinement):
             old.power, trees.magnitude(clock.metric.of_slope(update.gradient)), rate
         )
         spread = trees.toward(old.spread, distance, rate)
-        force = trees.toward(old.force, now, rate)
+        # A move that was cut short counts in part: for nothing, instability would go unchecked,
+        # and in full, a rare event would freeze the run.
+        force = trees.toward(old.force, now * clock.shortened, rate)
         first = _first_distance(x, new.objective, power)
         spread, force, speed = trees.select(
             warm, (first, first / settle, first / settle), (spread, force, speed)

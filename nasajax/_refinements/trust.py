@@ -1,6 +1,6 @@
 """A guard against wild samples."""
 
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,17 @@ from nasajax._levels.composition import Composition
 from nasajax.sets._base import Set
 
 
+class Usual(NamedTuple):
+    slope: jax.Array  # The size of z.
+    move: jax.Array  # That of z / beta. Either alone would let a move through as beta changes.
+    shortened: jax.Array  # By what factor the last move was cut.
+
+
 class Trust(Refinement):
     """Shortens a move that is far longer than is usual, and leaves every sample whole in z.
 
     The bound grows with the steps, and it is slow to forget a long move. So of rare events that
-    come again, only the first few are held back. The state is the usual size of z / beta.
+    come again, only the first are held back.
     """
 
     static = ("momentum",)
@@ -28,33 +34,35 @@ class Trust(Refinement):
     def bind(self, estimator: Estimator, levels: Composition, x: Tree, region: Set) -> Self | None:
         return self.replace(momentum=estimator.momentum)
 
-    def start(self, x: Tree, estimate: Estimate) -> jax.Array:
-        return jnp.zeros_like(trees.square(x))
+    def start(self, x: Tree, estimate: Estimate) -> Usual:
+        zero = jnp.zeros_like(trees.square(x))
+        return Usual(zero, zero, zero + 1)
 
-    def move(
-        self, state: jax.Array, inner: Mover, at: Position, *rest: Tree
-    ) -> tuple[Position, jax.Array]:
+    def steer(self, state: Usual, clock: Clock) -> Clock:
+        return clock._replace(shortened=state.shortened) if self.momentum else clock
+
+    def move(self, state: Usual, inner: Mover, at: Position, *rest: Tree) -> tuple[Position, Usual]:
         z, region, clock = rest
-        size, steps = (
-            trees.magnitude(clock.metric.of_move(z)) / clock.beta,
-            jnp.maximum(clock.age, 0) + 16.0,
-        )
-        fresh = (clock.age < 0) | (state == 0)
-        ratio = jnp.where(fresh, 1, size / state)
+        size, steps = trees.magnitude(clock.metric.of_move(z)), jnp.maximum(clock.age, 0) + 16.0
         # One sample is a share tau of an average z, whose variance is tau / 2 of a sample's.
-        bound = jnp.sqrt(steps * (2 * clock.tau if self.momentum else 1) / 3)
-        over = jnp.maximum(ratio / jnp.maximum(bound, 2), 1)
-        seen = ratio / over
-        # Where z is no average, one sample is a whole move, and a long memory lets in too many.
-        rate = jnp.where((seen < 1) & self.momentum, 3, 12) / steps
-        usual = jnp.where(fresh, size, state * jnp.sqrt(1 + rate * (seen**2 - 1)))
-        return inner(at, z, region, clock._replace(beta=clock.beta * over)), usual.astype(
-            state.dtype
-        )
+        bound = jnp.maximum(jnp.sqrt(steps * (2 * clock.tau if self.momentum else 1) / 3), 2)
 
-    def restart(self, state: Tree, review: Review, clock: Clock) -> Tree:
+        def judged(size: jax.Array, usual: jax.Array) -> tuple[jax.Array, jax.Array]:
+            fresh = (clock.age < 0) | (usual == 0)
+            ratio = jnp.where(fresh, 1, size / usual)
+            # Where z is no average one sample is a whole move, and a long memory lets in too many.
+            rate = jnp.where((ratio < 1) & self.momentum, 3, 12) / steps
+            growth = jnp.sqrt(1 + rate * (jnp.minimum(ratio, bound) ** 2 - 1))
+            return ratio, jnp.where(fresh, size, usual * growth)
+
+        ratio, slope = judged(size, state.slope)
+        other, move = judged(size / clock.beta, state.move) if self.momentum else (0, state.move)
+        shortened = jnp.maximum(jnp.maximum(ratio, other) / bound, 1)
+        to = inner(at, z, region, clock._replace(beta=clock.beta * shortened))
+        return to, trees.cast(Usual(slope, move, shortened), state)
+
+    def restart(self, state: Usual, review: Review, clock: Clock) -> Tree:
         # A fit with no noise in it says nothing of the first rare event.
         least = 0 if review.fit is None else 1e-3 * trees.magnitude(review.fit.x)
-        return jnp.maximum(review.noise / review.beta * jnp.sqrt(clock.tau), least).astype(
-            state.dtype
-        )
+        move = jnp.maximum(review.noise / review.beta * jnp.sqrt(clock.tau), least)
+        return trees.cast(Usual(move * review.beta, move, jnp.ones(())), state)
