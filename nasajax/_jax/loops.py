@@ -29,3 +29,16 @@ def when(condition: Scalar, change: Callable[[Carry], Carry], value: Carry) -> C
 def choose(condition: Scalar, a: Carry, b: Carry) -> Carry:
     """`trees.select`, without a kernel to compile for each array."""
     return jax.lax.cond(condition, lambda: a, lambda: b)
+
+
+def run_by_run(fn: Callable[..., Carry]) -> Callable[..., Carry]:
+    """Has `vmap` on a CPU loop over the runs, or each would wait for the slowest at every turn.
+
+    `fn` must close over no traced value.
+    """
+
+    def call(*args: object) -> Carry:
+        on_cpu = jax.default_backend() == "cpu"
+        return (jax.custom_batching.sequential_vmap(fn) if on_cpu else fn)(*args)
+
+    return call

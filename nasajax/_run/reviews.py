@@ -14,7 +14,7 @@ import numpy as np
 
 from nasajax._core.refinement import Pause, Review
 from nasajax._core.schedule import Clock
-from nasajax._jax.loops import choose, repeat
+from nasajax._jax.loops import choose, repeat, run_by_run
 from nasajax._jax.trees import Count, Flag
 from nasajax._levels.replay import Replay
 from nasajax._run.health import Status
@@ -56,6 +56,7 @@ def _first(loop: Loop, run: Run, until: Count) -> tuple[Reviewed, Count, Flag]:
 
 
 @jax.jit
+@run_by_run
 def _review(
     loop: Loop, key: jax.Array, run: Run, stop: Count, until: Count
 ) -> tuple[Run, Reviewed, Count, Flag]:
