@@ -38,31 +38,31 @@ def against_newton(rows=2_000_000, columns=40, goal=1e-4):
     X, score, rng = raw_columns(rows, columns, 0)
     X, y = X.astype(np.float32), (score + rng.logistic(size=rows) > 0).astype(np.float32)
     wide = X.astype(float)
+    best = newton(wide, y, 1e-12)
 
     def excess(points):
-        scores = wide @ np.column_stack([newton(wide, y, 1e-12), *points])
+        scores = wide @ np.column_stack([best, *points])
         values = np.mean(np.logaddexp(0, scores) - y[:, None] * scores, 0)
         return values[1:].mean() - values[0]
 
-    found = []
-    for size in (200_000, 250_000):
-        starts = np.linspace(0, rows - size, SEEDS).astype(int)
-        picks = [np.random.default_rng(i).integers(rows, size=size) for i in range(SEEDS)]
-        # A shuffled table's rows can be read in place. Any other's must be drawn.
-        for name, parts in ("in place", [slice(s, s + size) for s in starts]), ("drawn", picks):
-            fits = [lambda part=part: newton(X[part], y[part], 10 * goal) for part in parts]
-            row = f"NumPy, rows {name}", size, best_of(fits[0], 5), excess([f() for f in fits])
-            found.append(row)
-        for batch in (64, 512):
-            table = nj.minibatch((X, y), batch)
-            levels = [nj.level(lambda *args: jnp.mean(logistic(*args)), table)]
+    found, size = [], round(columns / (2 * goal))  # An exact fit to so many leaves the goal.
+    starts = np.linspace(0, rows - size, SEEDS).astype(int)
+    picks = [np.random.default_rng(i).integers(rows, size=size) for i in range(SEEDS)]
+    # A shuffled table's rows can be read in place. Any other's must be drawn.
+    for name, parts in ("in place", [slice(s, s + size) for s in starts]), ("drawn", picks):
+        fits = [lambda part=part: newton(X[part], y[part], 10 * goal) for part in parts]
+        row = f"NumPy, rows {name}", size, best_of(fits[0], 5), excess([f() for f in fits])
+        found.append(row)
+    for batch in (64, 512):
+        table = nj.minibatch((X, y), batch)
+        levels = [nj.level(lambda *args: jnp.mean(logistic(*args)), table)]
 
-            def run(seed=0, levels=levels, steps=size // batch - 16):
-                start, key = np.zeros(columns), jax.random.key(seed)
-                return nj.solve(levels, start, key, steps, progress=False).params
+        def run(seed=0, levels=levels, steps=size // batch - 16):
+            start, key = np.zeros(columns), jax.random.key(seed)
+            return nj.solve(levels, start, key, steps, progress=False).params
 
-            error = excess([run(seed) for seed in range(SEEDS)])
-            found.append((f"nasajax, batch {batch}", size, best_of(run, 5), error))
+        error = excess([run(seed) for seed in range(SEEDS)])
+        found.append((f"nasajax, batch {batch}", size, best_of(run, 5), error))
     table = pd.DataFrame(found, columns=["method", "rows", "seconds", "excess"])
     table[f"seconds to {goal:g}"] = table.seconds * table.excess / goal
     show(f"Logistic regression on {rows:,} × {columns} raw rows", table, index=False)

@@ -98,7 +98,11 @@ def measured(
     roots = jnp.sqrt(pivots)[:, None]
     rows, dual = rows / roots, matmul(shares, axes.dual) * roots
     # One step of Newton and Schulz's, or rounding would let the two drift apart.
-    return Axes(rows, 2 * dual - matmul(matmul(dual, rows.T), dual)), changed
+    drift = matmul(dual, rows.T) - jnp.eye(len(rows), dtype=rows.dtype)
+    new = Axes(rows, dual - matmul(drift, dual))
+    # If it has done so already, only the scale of each parameter is worth keeping.
+    kept_in_step = jnp.max(jnp.sum(drift**2, 1)) < 0.25
+    return choose(kept_in_step, new, Axes.diagonal(1 / axes.stiffness)), changed | ~kept_in_step
 
 
 def after_step(axes: Axes, step: jax.Array, change: jax.Array) -> Axes:

@@ -19,8 +19,8 @@ from nasajax._jax.trees import Flag
 SIGNIFICANT, _LEFT = 12, 0.05  # Over the noise, a gain worth a step at a pause, and at the end.
 _MOST_PASSES, _MOST_PROBES, _PASSES_PER_PROBE = 100, 3, 4
 _ROWS_FOR_CURVATURE = 32  # For each parameter, at least.
-# A search may cost this many passes, and this many steps' samples more, which a short run needs.
-_BUDGET, _ALLOWANCE = 16, 2**15
+# A search may cost this many passes, and this many rows more, which a short run needs.
+_BUDGET, _ALLOWANCE = 16, 2**18
 
 
 class Memory(NamedTuple):
@@ -55,10 +55,11 @@ class Descent(NamedTuple):
     ample: Flag  # Whether the samples are enough that their exact fit is no overfit.
 
     def run(self, x: jax.Array, wanted: Flag) -> Search:
-        steps = self.objective.past.steps
+        past = self.objective.past
+        budget = 1.0 * _BUDGET * past.steps + _ALLOWANCE / max(past.rows_per_step, 8)
 
         def going(s: Search) -> jax.Array:
-            within = (s.passes < _MOST_PASSES) & (s.spent < 1.0 * _BUDGET * steps + _ALLOWANCE)
+            within = (s.passes < _MOST_PASSES) & (s.spent < budget)
             return wanted & within & self._useful(s)
 
         def iterate(s: Search) -> Search:
@@ -111,7 +112,7 @@ class Descent(NamedTuple):
         finite = jnp.isfinite(new.height + jnp.sum(0 * new.gradient))
         arrived, stepped = self._arrived(s, new, finite), self._stepped(s, new, finite, share)
         after = choose((s.passes == 0) | s.back, arrived, stepped)
-        return after._replace(passes=s.passes + 1, spent=s.spent + steps + 64)
+        return after._replace(passes=s.passes + 1, spent=s.spent + steps)
 
     def _arrived(self, s: Search, new: Point, finite: jax.Array) -> Search:
         """After a pass at the run's answer, or where the last search ended if that looks better."""

@@ -13,6 +13,7 @@ from nasajax._levels.composition import BoundLevel, Composition
 
 _FOREIGN = frozenset({"debug_callback", "debug_print", "ffi_call", "io_callback", "pure_callback"})
 _CHUNK_WORK = 2**22
+_CHUNK_ROWS = 2048  # Over more, the rounding of a float32 sum can pass the noise in raw units.
 _PASS_STEPS, _PROBE_STEPS = 128, 32  # In a chunk, which runs whole however few are wanted.
 
 
@@ -70,8 +71,9 @@ class Replay(Node):
         if not level.sampler.size:
             return summand(level.sampler.take(None, None, x)[1][None], jnp.ones(1))
         sources = self._sources(i)
-        work = level.work * level.batch * len(sources) * self.points
-        chunk = max(1, min(_PASS_STEPS if self.points == 1 else _PROBE_STEPS, _CHUNK_WORK // work))
+        draws, most = level.batch * len(sources), _PASS_STEPS if self.points == 1 else _PROBE_STEPS
+        fitting = _CHUNK_WORK // (level.work * draws * self.points)
+        chunk = max(1, min(most, fitting, _CHUNK_ROWS // (level.sampler.size * draws)))
 
         def samples(number: jax.Array) -> Tree:
             drawn, _ = self.levels.draw(self.key, number, self.draws)

@@ -19,7 +19,8 @@ from nasajax._support import checks
 from nasajax.sets._base import Set
 
 DENSE = 256  # The most parameters for which a dense metric is worth its cost.
-_LEAST_ROWS = 5  # For each parameter. An exact fit to fewer would overfit them.
+_LEAST_ROWS = 8  # For each parameter. Fewer leave the curvature singular, and are overfitted.
+_TINY = 32  # Up to this many parameters it is cheap to try even so, as one draw may be a vector.
 
 
 class Newton(Refinement):
@@ -46,16 +47,18 @@ class Newton(Refinement):
         (start, unflatten), past = ravel_pytree(pause.x), pause.past
         least = -(-_LEAST_ROWS * start.size // past.rows_per_step) if past.rows_per_step else 0
         # A pause need only keep the run near the answer, which a share of the samples can do.
-        share = jnp.clip(past.steps // 4, 16 * least + 16, past.steps)
+        share = jnp.clip(past.steps // 4, 10 * least + 16, past.steps)
         steps = jnp.where(pause.last, past.steps, share)
         objective = models.Objective(past, pause.region, pause.set_state, unflatten).on(steps)
-        found = Descent(objective, memory, pause.last, steps >= least).run(start, pause.wanted)
+        ample = steps >= least
+        wanted = pause.wanted & (ample | (start.size <= _TINY))
+        found = Descent(objective, memory, pause.last, ample).run(start, wanted)
 
         here, model, plan = found.here, found.model, found.plan
         noise, jump = lengths(jnp.stack([model.error, plan.target - start]))
         # Where F is flat the curvature says little, but steps no longer than the jump are safe.
         beta = jnp.fmax(jnp.sum(model.axes.dual**2), noise / jump)
-        sound = pause.wanted & jnp.isfinite(here.height + jnp.sum(0 * here.gradient))
+        sound = wanted & jnp.isfinite(here.height + jnp.sum(0 * here.gradient))
         restart = sound & (found.moved | (memory.model.radius == 0)) & jnp.isfinite(beta)
         # An F with no minimum ends at the edge of overflow, where no step is taken either.
         stationary = sound & (plan.gain <= SIGNIFICANT * plan.noise)
@@ -63,6 +66,8 @@ class Newton(Refinement):
         fit = Fit(
             unflatten(here.x), Estimate.of(here.w, unflatten(here.gradient)), sound, stationary
         )
-        learned = sound & jnp.isfinite(jnp.sum(0 * model.axes.rows * model.axes.dual) + noise)
+        learned = (
+            sound & ample & jnp.isfinite(jnp.sum(0 * model.axes.rows * model.axes.dual) + noise)
+        )
         memory = choose(learned, Memory(model, here.x, here.height), memory)
         return Review(restart, beta, noise, fit), memory
