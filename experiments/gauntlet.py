@@ -326,7 +326,7 @@ def wine_semideviation(tables):
 
 def poisson_far_start(tables):
     X, y = counts(10, 10)
-    return regression((X, y), [poisson], start=3 / X.mean(0))
+    return regression((X, y), [poisson], start=3 / np.abs(X).max(0))
 
 
 def weak_instrument(tables):

@@ -2,7 +2,7 @@
 
 from nasajax._conformance import check_method, check_sampler, check_set
 from nasajax._core.estimator import Estimate, Estimator, Update
-from nasajax._core.refinement import Refinement
+from nasajax._core.refinement import Fit, Pause, Refinement, Review
 from nasajax._core.schedule import Clock
 from nasajax._core.step import Position, Step
 from nasajax._jax import trees
@@ -34,6 +34,7 @@ __all__ = [
     "Estimate",
     "Estimator",
     "FinalStep",
+    "Fit",
     "FreshAverage",
     "GradientStep",
     "Lead",
@@ -44,12 +45,14 @@ __all__ = [
     "Move",
     "Newton",
     "NoMomentum",
+    "Pause",
     "Penalty",
     "PlainObjective",
     "Position",
     "Proximal",
     "Refinement",
     "Reuse",
+    "Review",
     "Rounding",
     "SampleAhead",
     "Sampler",

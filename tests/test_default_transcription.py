@@ -1,4 +1,4 @@
-"""The untuned default's steps against their rules, written out in NumPy and fed the same samples."""
+"""The untuned default's steps against their rules, in NumPy and fed the same samples."""
 
 import jax
 import jax.numpy as jnp

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nasajax as nj
+from nasajax.sets._icg import bind_constraint
 from tests.common import FIXED, KEY, START, TARGET, bowl, primitives
 from tests.test_sets import CASES, UNBOUNDED, minimum, violation
 
@@ -111,3 +112,15 @@ def test_a_feasible_start_is_kept():
 def test_sets_that_cannot_serve_are_refused(constraint, message):
     with pytest.raises(ValueError, match=message):
         nj.solve(bowl(), TARGET, KEY, 10, constraint=constraint)
+
+
+def test_a_review_projects_only_where_that_is_cheap():
+    x = {"a": jnp.ones(3), "b": jnp.eye(3), "c": jnp.ones(3)}
+    parts = {
+        "a": nj.icg(nj.sets.Simplex()),
+        "b": nj.icg(nj.sets.NuclearBall()),
+        "c": nj.sets.LpBall(3),
+    }
+    region = bind_constraint(parts, x)
+    direct, _ = region.direct(*region.start(x))
+    assert [type(part).__name__ for part in direct.parts] == ["Simplex", "ICG", "ICG"]

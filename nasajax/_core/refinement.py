@@ -11,7 +11,7 @@ from nasajax._core.schedule import Clock
 from nasajax._core.step import Position
 from nasajax._curvature.low_rank import Euclidean
 from nasajax._jax.node import Node
-from nasajax._jax.trees import Flag, Tree
+from nasajax._jax.trees import Tree
 from nasajax._levels.composition import Composition, Draw, Move
 from nasajax._levels.replay import Replay
 from nasajax.sets._base import Set
@@ -28,8 +28,8 @@ class Pause(NamedTuple):
     region: Set
     set_state: Tree
     clock: Clock
-    wanted: Flag  # If not, the review is ignored, and should do no work.
-    last: Flag  # Whether the call ends here.
+    wanted: jax.Array  # If not, the review is ignored, and should do no work.
+    last: jax.Array  # Whether the call ends here.
 
 
 class Fit(NamedTuple):

@@ -122,8 +122,8 @@ class Descent(NamedTuple):
         back = ~unknown & ~(new.height - self.memory.height < jnp.abs(self.memory.height))
         due = s.back | (finite & (unknown | self.last) & ~back)
         probes = (due * _MOST_PROBES * (1 + unknown)).astype(s.probes.dtype)
-        flags = dict(held=trust < jnp.inf, back=back, moved=better)
-        return s._replace(here=here, model=model, trust=trust, probes=probes, **flags)
+        s = s._replace(here=here, model=model, trust=trust, probes=probes)
+        return s._replace(held=trust < jnp.inf, back=back, moved=better)
 
     def _stepped(self, s: Search, new: Point, finite: jax.Array, share: jax.Array) -> Search:
         """Moves to the new point if F is lower there, and learns from it either way."""

@@ -29,7 +29,7 @@ class Sweep(NamedTuple):
     radius: jax.Array  # The length of a probe in the metric. It is zero while nothing is known.
     slope: jax.Array  # The length of the gradient in the metric.
     changed: Flag
-    count: jax.Array
+    number: jax.Array
 
 
 class Equilibration(NamedTuple):
@@ -40,7 +40,7 @@ class Equilibration(NamedTuple):
 
     def run(self, first: Sweep) -> Sweep:
         return jax.lax.while_loop(
-            lambda s: s.changed & (s.count < _MOST_SWEEPS), self._sweep, first
+            lambda s: s.changed & (s.number < _MOST_SWEEPS), self._sweep, first
         )
 
     def metric(self, s: Sweep) -> LowRank:
@@ -68,7 +68,7 @@ class Equilibration(NamedTuple):
     def _probes(self, s: Sweep) -> jax.Array:
         """Directions of about unit length in the metric, in the units of `scales`."""
         (rank, size), past = s.basis.shape, self.objective.past
-        words = random_words(past.key, -1 - s.count - past.steps, size)  # No step has this number.
+        words = random_words(past.key, -1 - s.number - past.steps, size)  # No step has this number.
         bits = (words >> jnp.arange(rank + self.random, dtype=jnp.uint32)[:, None]) & 1
         signs = (2 * bits.astype(self.x.dtype) - 1) / size**0.5
         leading = jnp.where(jnp.any(s.basis != 0, 1)[:, None], s.basis, signs[:rank])
@@ -92,7 +92,7 @@ class Equilibration(NamedTuple):
         first = s._replace(scales=self._admitted(units / root), radius=0.03 * root)
         nearer = s._replace(radius=s.radius / 30)
         new = choose(jnp.isfinite(radius + jnp.sum(new.curvatures)), new, nearer)
-        return choose(s.radius == 0, first, new)._replace(count=s.count + 1)
+        return choose(s.radius == 0, first, new)._replace(number=s.number + 1)
 
     def _fitted(self, s: Sweep, probes: jax.Array, images: jax.Array) -> Sweep:
         (rank, size), dtype = s.basis.shape, probes.dtype

@@ -41,16 +41,14 @@ class LowRank(Euclidean):
 
     def flattened(self, v: Tree, times: int = 1) -> Tree:
         """S v. S² v in one go would lose the stiff directions to rounding."""
-        if self.rank is None:
+        if (rank := self.rank) is None:
             return v
 
         def one(i: jax.Array, v: Tree) -> Tree:
-            row = jax.tree.map(lambda leaf: leaf[i % self.rank], self.basis)
-            return trees.add(
-                v, trees.scale((self.shrink[i % self.rank] - 1) * trees.dot(row, v), row)
-            )
+            row = jax.tree.map(lambda leaf: leaf[i % rank], self.basis)
+            return trees.add(v, trees.scale((self.shrink[i % rank] - 1) * trees.dot(row, v), row))
 
-        return jax.lax.fori_loop(0, times * self.rank, one, v)
+        return jax.lax.fori_loop(0, times * rank, one, v)
 
     def direction(self, z: Tree) -> Tree:
         return self.of_slope(self.flattened(self.of_slope(z), times=2))

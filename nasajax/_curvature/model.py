@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 from nasajax._curvature import subproblem
 from nasajax._curvature.axes import Axes, lengths, matmul, measured
-from nasajax._jax.trees import Count, Flag, Tree
+from nasajax._jax.trees import Count, Tree
 from nasajax._levels.replay import Replay
 from nasajax.sets._base import Set
 
@@ -89,7 +89,7 @@ def guess(here: Point) -> tuple[Model, jax.Array]:
 
 
 def probe(
-    objective: Objective, here: Point, model: Model, part: jax.Array, afresh: Flag
+    objective: Objective, here: Point, model: Model, part: jax.Array, afresh: jax.Array
 ) -> tuple[Model, jax.Array]:
     """Measures the curvature along each axis on `part` steps, and says if it changed much."""
     (axes, _, radius, units, longest), steps = model, objective.past.steps
@@ -101,7 +101,7 @@ def probe(
     counts = jnp.where(jnp.arange(lanes) == 0, apart, part)
     gradients = jax.vmap(objective.on(part, lanes).at)(points, counts).gradient
 
-    worth = steps.astype(slopes.dtype) * apart / jnp.maximum(steps - apart, 1)
+    worth = jnp.asarray(steps, slopes.dtype) * apart / jnp.maximum(steps - apart, 1)
     error = jnp.nan_to_num((gradients[0] - here.gradient) * jnp.sqrt(worth))
     images = (gradients[2:] - gradients[1]) / downhill
     blur = 8 * jnp.finfo(slopes.dtype).eps * jnp.abs(slopes) / radius

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from nasajax._curvature.axes import Axes, conjugate, matmul
-from nasajax._jax import trees
 from nasajax._jax.trees import Tree
 from nasajax.sets._base import Everything, Set
 
@@ -77,8 +76,9 @@ def solve(
         # Under a heavy weight, a pull too weak to change x looks as if the set held it.
         unseen = (tie * rounding) ** 2 * loose
         gap = jnp.sum((move + slope + matmul(axes.rows, s.normal)) ** 2 + unseen) / 2
-        best = trees.select(gain > search.gain, (s.point, gain), (search.best, search.gain))
-        return _Search(s, *best, jnp.fmin(search.bound, gain + gap), search.rounds + 1)
+        best, bound = jnp.where(gain > search.gain, s.point, search.best), gain + gap
+        gain, bound = jnp.fmax(gain, search.gain), jnp.fmin(bound, search.bound)
+        return _Search(s, best, gain, bound, search.rounds + 1)
 
     def going(search: _Search) -> jax.Array:
         short = search.bound > (1 + _GAP) * search.gain + blur

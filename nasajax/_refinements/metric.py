@@ -73,10 +73,10 @@ class Metric(Refinement):
         objective = Objective(past, pause.region, pause.set_state, unflatten).on(steps)
         learner = Equilibration(objective, x, min(max(_ROOM // len(x), 3), 8), self.free)
         known = flat(old.scales), jax.vmap(flat)(old.basis), old.shrink**-2, memory, 0 * memory
-        s = learner.run(Sweep(*known, pause.wanted & ~pause.last, jnp.int32(0)))
+        s = learner.run(Sweep(*known, changed=pause.wanted & ~pause.last, number=jnp.int32(0)))
 
         # A change of metric makes beta start again, so a small one is not worth making.
-        restart, metric = (s.count > 1) & (s.slope > 0), learner.metric(s)
+        restart, metric = (s.number > 1) & (s.slope > 0), learner.metric(s)
         beta = jnp.maximum(jnp.max(s.curvatures * metric.shrink**2), 2)
         metric = metric.replace(scales=unflatten(s.scales), basis=jax.vmap(unflatten)(s.basis))
         review = Review(restart, beta, s.slope * jnp.sqrt(steps.astype(x.dtype)), metric=metric)

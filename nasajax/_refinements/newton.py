@@ -49,7 +49,8 @@ class Newton(Refinement):
         # A pause need only keep the run near the answer, which a share of the samples can do.
         share = jnp.clip(past.steps // 4, 10 * least + 16, past.steps)
         steps = jnp.where(pause.last, past.steps, share)
-        objective = models.Objective(past, pause.region, pause.set_state, unflatten).on(steps)
+        region, set_state = pause.region.direct(pause.x, pause.set_state)
+        objective = models.Objective(past, region, set_state, unflatten).on(steps)
         ample = steps >= least
         wanted = pause.wanted & (ample | (start.size <= _TINY))
         found = Descent(objective, memory, pause.last, ample).run(start, wanted)

@@ -29,6 +29,9 @@ class Reviewed(NamedTuple):
     fitted: Flag  # Whether the answer is a review's.
 
 
+_Carry = tuple[Run, Reviewed, Count, Flag]  # With the next stop, and whether there is one.
+
+
 def with_pauses(
     advance: Callable[[Run, Count], Run], loop: Loop, key: jax.Array, run: Run, until: Count
 ) -> tuple[Run, Reviewed | None]:
@@ -36,11 +39,13 @@ def with_pauses(
     if not loop.iteration.reviewers:
         return advance(run, until), None
 
-    def stretch(carry: tuple[Run, Reviewed, Count, Flag]) -> tuple[Run, Reviewed, Count, Flag]:
+    def stretch(carry: _Carry) -> _Carry:
         run, _, stop, _ = carry
         return _review(loop, key, advance(run, stop), stop, until)
 
-    run, reviewed, _, _ = repeat(lambda c: c[3], stretch, (run, *_first(loop, run, until)))
+    blank, stop = _first(loop, run, until)
+    first: _Carry = run, blank, stop, True
+    run, reviewed, _, _ = repeat(lambda c: c[3], stretch, first)
     return run, reviewed
 
 
@@ -50,26 +55,24 @@ def _stop(run: Run, earliest: Count, until: Count) -> jax.Array:
 
 
 @jax.jit
-def _first(loop: Loop, run: Run, until: Count) -> tuple[Reviewed, Count, Flag]:
+def _first(loop: Loop, run: Run, until: Count) -> tuple[Reviewed, Count]:
     blank = Reviewed(loop.output.answer(run.state.kept, run.state.iterate), jnp.array(False))
-    return blank, _stop(run, run.done, until), jnp.array(True)
+    return blank, _stop(run, run.done, until)
 
 
 @jax.jit
 @run_by_run
-def _review(
-    loop: Loop, key: jax.Array, run: Run, stop: Count, until: Count
-) -> tuple[Run, Reviewed, Count, Flag]:
-    """Returns the run, the answer so far, the next stop, and whether there is one."""
+def _review(loop: Loop, key: jax.Array, run: Run, stop: Count, until: Count) -> _Carry:
     iteration, state = loop.iteration, run.state
     old, taken = state.iterate, run.origin + stop
     # A rare event can throw the steps into an overflow, with nothing wrong in the samples.
     status = state.health.status
     thrown = ((status == Status.NON_FINITE) | (status == Status.DIVERGED)) & (taken > 0)
-    going = (stop < until) & (run.healthy | thrown)
-    last = (stop == until) & (run.healthy | thrown) & (taken > 0) & (not loop.output.on_path)
+    alive = thrown | (status == Status.COMPLETED)
+    going = alive & (stop < until)
+    last = alive & (stop == until) & (taken > 0) & (not loop.output.on_path)
     past = Replay(iteration.levels, key, iteration.estimator.draws, iteration.warm_up + taken)
-    clock = iteration.steered(old, iteration.clock(past.steps))
+    clock = iteration.steered(old, iteration.clock(iteration.warm_up + taken))
     reviewed = Reviewed(loop.final(state), jnp.array(False))
     x = old.params if loop.output.on_path else reviewed.answer.params
     pause = Pause(x, past, iteration.region, old.set_state, clock, going | last, last)
@@ -85,7 +88,12 @@ def _review(
         state = choose(restart, _restarted(loop, state, review, clock), state)
         state = state._replace(memories=state.memories | {one.name: choose(going, learned, memory)})
     run = run._replace(state=iteration.placed(state, state.params))
-    return run, reviewed, _stop(run, stop + 1, until), going & run.healthy
+    return (
+        run,
+        reviewed,
+        _stop(run, stop + 1, until),
+        going & (state.health.status == Status.COMPLETED),
+    )
 
 
 def _restarted(loop: Loop, state: State, review: Review, clock: Clock) -> State:
@@ -96,8 +104,8 @@ def _restarted(loop: Loop, state: State, review: Review, clock: Clock) -> State:
     if review.fit is None:
         return state._replace(iterate=new)
     # The fit has used every sample so far, those of steps that were dropped included.
-    counts = dict(iteration=clock.iteration, skipped=0 * new.skipped, streak=0 * new.streak)
-    new = new._replace(params=review.fit.x, estimate=review.fit.estimate, **counts)
+    new = new._replace(iteration=clock.iteration, skipped=0 * new.skipped, streak=0 * new.streak)
+    new = new._replace(params=review.fit.x, estimate=review.fit.estimate)
     kept = state.kept if loop.output.on_path else loop.output.start(new)
     health = state.health._replace(status=jnp.int32(Status.COMPLETED))
     return state._replace(iterate=new, kept=kept, health=health)

@@ -23,8 +23,10 @@ class Solution:
     Attributes:
       params: the answer, by the rule of `output`. NaN if the run failed; `state.params` is then
         the last good point.
-      objective: the running estimate of F, by the same rule.
-      gradient: the estimate z at the random iterate, or else at the last.
+      objective: the running estimate of F, by the same rule. After Newton's correction it is F
+        on the run's samples.
+      gradient: the estimate z at the random iterate, or else at the last. After Newton's
+        correction it is the gradient on the run's samples.
       status: a `Status`, as an array.
       steps: the steps taken, those before a resume included.
       history: what was recorded, by name, and under "step" the steps taken by then.

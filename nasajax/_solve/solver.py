@@ -66,7 +66,8 @@ def solve(
       optimizer: an Optax optimizer, to take the steps from z in place of the proximal rule. This
         is short for `method.with_optimizer(optimizer)`.
       model_state: the first state, such as batch statistics, for levels that take `state`.
-      output: "average", weighted toward later steps; "last"; or the theorems' "random" iterate.
+      output: "average", weighted toward later steps and then corrected by the method's
+        refinements; "last"; or the theorems' "random" iterate.
       tol: stop once the stationarity is this fraction of the start's, and say in the status
         whether it was. Where all data are tables, exact passes over them finish the run.
       confidence: a coverage such as 0.95, to fill `interval` and `objective_interval`.

@@ -81,6 +81,10 @@ class Set(Node):
         """A cheap attempt at a feasible start near `x`, and whether it is known to be one."""
         return (self.project_fully(x, x)[0], True) if self.projects else (x, False)
 
+    def direct(self, x: Tree, state: Tree) -> tuple["Set", Tree]:
+        """This set and its state, with projections in place of ICG wherever they are cheap."""
+        return self, state
+
     # A run calls the next four. They all project, except in `ICG`.
 
     def start(self, x: Tree) -> tuple[Tree, Tree]:

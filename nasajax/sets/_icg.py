@@ -64,6 +64,11 @@ class ICG(Set):
 
         return jax.lax.cond(known, lambda: (entered, state), walk)
 
+    def direct(self, x: Tree, state: Tree) -> tuple[Set, Tree]:
+        if self.region.projects and not self.region.costly:
+            return self.region, self.region.nearest_hint(x)
+        return self, state
+
     def _blank(self, x: Tree) -> _Search:
         return _Search(self.vertex_hint(x), Counter.zero())
 

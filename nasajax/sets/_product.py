@@ -133,6 +133,11 @@ class Product(Set):
         point, known = self.each("enter", x)
         return point, jnp.all(jnp.array(known))
 
+    def direct(self, x: Tree, state: Tree) -> tuple[Set, Tree]:
+        rows = zip(self.parts, self.split(x), state, strict=True)
+        parts, states = zip(*(part.direct(*args) for part, *args in rows), strict=True)
+        return self.of(list(parts)), list(states)
+
     def start(self, x: Tree) -> tuple[Tree, Tree]:
         return self.each("start", x)
 
