@@ -103,8 +103,8 @@ def test_it_comes_down_an_exponential_in_a_hundred_steps():
         np.testing.assert_allclose(run(jax.random.key(seed), start), [0.3, -0.2, 0.1], atol=0.2)
 
 
-@pytest.mark.parametrize("make", [gauntlet.quantile, gauntlet.cash_column])
-def test_a_kink_and_a_nested_constrained_problem_match_exact_fits(make):
+@pytest.mark.parametrize("make", [gauntlet.quantile, gauntlet.cash_column, gauntlet.rare_defaults])
+def test_a_kink_a_constraint_and_separable_first_rows_match_exact_fits(make):
     problem = make(gauntlet.Tables())
     levels, steps = problem.levels(), problem.steps(40_000)
     run = jax.jit(

@@ -27,8 +27,8 @@ class Memory(NamedTuple):
     """What one search hands to the next."""
 
     model: Model
-    x: jax.Array
-    height: jax.Array
+    points: jax.Array  # Where the last search ended, and where the first began.
+    heights: jax.Array  # F there, on the samples of the time.
 
 
 class Search(NamedTuple):
@@ -39,12 +39,13 @@ class Search(NamedTuple):
     trust: jax.Array  # The longest step, in the model's units.
     stretch: jax.Array  # Grows while steps fall short, as on an exponential.
     spent: jax.Array  # In steps' samples.
+    first: jax.Array  # F where the search began.
     passes: jax.Array
     probes: jax.Array  # The most that may yet come before the next pass.
     since: jax.Array  # The passes since the last probe.
+    back: jax.Array  # Which of the memory's points the next pass tries, from 1; or 0.
     held: jax.Array  # Whether `trust` holds the probes too.
     stale: jax.Array  # Whether the last probe was held, or far from here.
-    back: jax.Array  # Whether the next pass tries where the last search ended.
     moved: jax.Array
 
 
@@ -78,14 +79,14 @@ class Descent(NamedTuple):
         here = Point(x, tuple(trees.zeros(level.result) for level in past.levels), 0 * x, zero, no)
         least = -(-_ROWS_FOR_CURVATURE * len(x) // max(past.rows_per_step, 1))
         part = jnp.clip(past.steps // 32, least, jnp.maximum(past.steps // 2, 1))
-        sizes, counts = (zero + jnp.inf, zero + 1, zero), [jnp.int32(0)] * 3
+        sizes, counts = (zero + jnp.inf, zero + 1, zero, zero), [jnp.int32(0)] * 4
         return Search(
-            here, self.memory.model, Plan(x, zero, zero), part, *sizes, *counts, *[no] * 4
+            here, self.memory.model, Plan(x, zero, zero), part, *sizes, *counts, *[no] * 3
         )
 
     def _useful(self, s: Search) -> jax.Array:
         enough = jnp.where(self.last & self.ample, _LEFT, jnp.where(s.moved, 1, SIGNIFICANT))
-        due = (s.passes == 0) | (s.probes > 0) | s.back
+        due = (s.passes == 0) | (s.probes > 0) | (s.back > 0)
         return due | (s.plan.gain > enough * s.plan.noise) | self._steep(s)
 
     def _steep(self, s: Search) -> jax.Array:
@@ -107,23 +108,29 @@ class Descent(NamedTuple):
         old, target, steps = s.here, s.plan.target, self.objective.past.steps
         share = jnp.fmin(s.trust / lengths((target - old.x) / s.model.units), 1)
         trial = jnp.where(share < 1, old.x + share * (target - old.x), target)
-        trial = jnp.where(s.back, self.memory.x, trial)
+        trial = jnp.where(s.back > 0, self.memory.points[s.back - 1], trial)
         new = self.objective.on(steps * (s.probes == 0)).at(trial)
         finite = jnp.isfinite(new.height + jnp.sum(0 * new.gradient))
         arrived, stepped = self._arrived(s, new, finite), self._stepped(s, new, finite, share)
-        after = choose((s.passes == 0) | s.back, arrived, stepped)
+        after = choose((s.passes == 0) | (s.back > 0), arrived, stepped)
         return after._replace(passes=s.passes + 1, spent=s.spent + steps)
 
     def _arrived(self, s: Search, new: Point, finite: jax.Array) -> Search:
-        """After a pass at the run's answer, or where the last search ended if that looks better."""
-        better = s.back & finite & ~(new.height > s.here.height)
-        here, unknown = choose(better | ~s.back, new, s.here), s.back | (s.model.radius == 0)
+        """After a pass at the run's answer, or at a remembered point if that answer looks poor."""
+        (claimed, original), first = self.memory.heights, s.back == 0
+        better = finite & ((s.back == 2) | ~(new.height > s.here.height)) & ~first
+        here, unknown = choose(better | first, new, s.here), ~first | (s.model.radius == 0)
         model, trust = choose(unknown, models.guess(here), (s.model, s.trust))
-        back = ~unknown & ~(new.height - self.memory.height < jnp.abs(self.memory.height))
-        due = s.back | (finite & (unknown | self.last) & ~back)
+        worse = ~unknown & ~(here.height - claimed < jnp.abs(claimed))
+        # A few samples may be separable. Their fit lies so far out that the start is nearer.
+        overfit = here.height - claimed > 10 * jnp.abs(claimed)
+        overfit &= (s.back == 1) & (original < 100 * jnp.abs(here.height))
+        back = (worse + 2 * overfit).astype(s.back.dtype)
+        due = (back == 0) & (~first | (finite & (unknown | self.last)))
         probes = (due * _MOST_PROBES * (1 + unknown)).astype(s.probes.dtype)
-        s = s._replace(here=here, model=model, trust=trust, probes=probes)
-        return s._replace(held=trust < jnp.inf, back=back, moved=better)
+        s = s._replace(here=here, model=model, trust=trust, probes=probes, back=back)
+        height = jnp.where(first, new.height, s.first)
+        return s._replace(held=trust < jnp.inf, moved=s.moved | better, first=height)
 
     def _stepped(self, s: Search, new: Point, finite: jax.Array, share: jax.Array) -> Search:
         """Moves to the new point if F is lower there, and learns from it either way."""

@@ -41,7 +41,7 @@ class Newton(Refinement):
 
     def first_memory(self, x: Tree) -> Memory:
         flat = ravel_pytree(x)[0]
-        return Memory(models.blank(flat), flat, jnp.array(jnp.inf, flat.dtype))
+        return Memory(models.blank(flat), jnp.stack([flat, flat]), jnp.full(2, jnp.inf, flat.dtype))
 
     def review(self, memory: Memory, pause: Pause) -> tuple[Review, Memory]:
         (start, unflatten), past = ravel_pytree(pause.x), pause.past
@@ -70,5 +70,12 @@ class Newton(Refinement):
         learned = (
             sound & ample & jnp.isfinite(jnp.sum(0 * model.axes.rows * model.axes.dual) + noise)
         )
-        memory = choose(learned, Memory(model, here.x, here.height), memory)
+        # The first point that is reviewed is kept for good.
+        points, heights = jnp.stack([here.x, start]), jnp.stack([here.height, found.first])
+        noted = jnp.stack([learned, sound & (memory.heights[1] == jnp.inf)])
+        memory = Memory(
+            choose(learned, model, memory.model),
+            jnp.where(noted[:, None], points, memory.points),
+            jnp.where(noted, heights, memory.heights),
+        )
         return Review(restart, beta, noise, fit), memory
