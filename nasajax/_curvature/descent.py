@@ -20,7 +20,7 @@ SIGNIFICANT, _LEFT = 12, 0.05  # Over the noise, a gain worth a step at a pause,
 _MOST_PASSES, _MOST_PROBES, _PASSES_PER_PROBE = 100, 3, 4
 _ROWS_FOR_CURVATURE = 32  # For each parameter, at least.
 # A search may cost this many passes, and this many rows more, which a short run needs.
-_BUDGET, _ALLOWANCE = 16, 2**18
+_BUDGET, _ALLOWANCE = 48, 2**18
 
 
 class Memory(NamedTuple):
