@@ -15,6 +15,7 @@ from nasajax import problems
 from nasajax._jax.trees import Array, Tree
 from nasajax._levels.level import Level
 from nasajax._methods.linasa import linasa
+from nasajax._methods.method import steps_alone
 from nasajax._run.health import Status
 from nasajax._solve.solution import Solution
 from nasajax._solve.solver import solve
@@ -142,7 +143,7 @@ def portfolio(
             constraint=(region, None) if cvar else region,
             tol=None if simulated else tol,
             # Exact passes finish a table, so a fit to its samples would only add compile time.
-            method=linasa() if simulated else linasa().without("newton", "metric"),
+            method=linasa() if simulated else steps_alone(linasa()),
         )
         x = np.asarray(solution.params[0] if cvar else solution.params, float)
     if int(solution.status) == Status.NOT_CONVERGED:

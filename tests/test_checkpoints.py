@@ -138,6 +138,7 @@ def test_another_parts_code_is_another_problem(tmp_path):
         fit(tmp_path, steps=50, constraint=ridge(2.0))
 
 
+@pytest.mark.reviewed
 def test_a_real_kill_loses_nothing():
     from experiments import endurance
 

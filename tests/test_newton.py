@@ -21,6 +21,7 @@ pytestmark = pytest.mark.reviewed
 X, SCORE, RNG = gauntlet.raw_columns(20_000, 6, 0)
 X = X.astype(np.float32).astype(float)
 Y = SCORE + RNG.normal(size=len(X))
+EVENTS = np.r_[np.full(10, 1000.0), np.zeros(9990)]
 
 
 def rows_drawn(levels, start, steps, key=KEY):
@@ -35,7 +36,7 @@ def squares(X, y, unit=1.0):
 
 
 @jax.jit
-def fit(X, start, steps, unit=1.0, state=None):
+def fit(X, start, steps, unit, state=None):
     return nj.solve(squares(X, Y, unit=unit), start, KEY, steps, state=state, record=None)
 
 
@@ -47,6 +48,18 @@ def excess(X, x, steps):
     return np.mean((X[rows] @ (np.asarray(x, float) - best)) ** 2) / (6 / len(rows))
 
 
+def rare(exponential):
+    def loss(x, _, events):
+        return jnp.mean((1 - exponential) * x**2 / 2 + jnp.exp(exponential * x) - events * x)
+
+    return [nj.level(loss, nj.minibatch(EVENTS, 1))]
+
+
+@jax.jit
+def fit_rare(key, exponential):
+    return nj.solve(rare(exponential), 0.001, key, 20_000).params
+
+
 def test_any_linear_change_of_the_parameters_gives_the_exact_fit():
     @hypothesis.given(st.integers(0, 10**6), st.floats(0, 4), st.sampled_from([0, 1e-8, 1, -100]))
     def check(seed, digits, start):
@@ -54,7 +67,7 @@ def test_any_linear_change_of_the_parameters_gives_the_exact_fit():
         turn = np.linalg.qr(rng.normal(size=(6, 6)))[0]
         mixed = np.linalg.qr(X)[0] * np.logspace(0, -digits, 6) @ turn * 10 ** rng.uniform(-2, 5, 6)
         mixed = mixed.astype(np.float32).astype(float)
-        assert excess(mixed, fit(mixed, np.full(6, start, float), 2000).params, 2000) < 0.5
+        assert excess(mixed, fit(mixed, np.full(6, start, float), 2000, 1.0).params, 2000) < 0.5
 
     check()
 
@@ -67,30 +80,29 @@ def test_the_units_of_f_do_not_matter_even_in_a_short_run(unit, steps):
 
 def test_collinear_and_empty_columns_do_not_wander():
     twice = np.c_[X[:, :4], X[:, 1], 0 * Y]
-    found = fit(twice, np.zeros(6), 5000).params
+    found = fit(twice, np.zeros(6), 5000, 1.0).params
     assert excess(twice, found, 5000) < 0.5 and found[5] == 0
     assert np.abs(found * twice.std(0)).max() < 100
 
 
 @pytest.mark.parametrize("first", [0, 32, 100, 128])
 def test_a_resumed_run_is_the_unbroken_one(first):
-    whole, part = (fit(X, np.zeros(6), steps) for steps in (600, first))
-    rest = fit(X, np.zeros(6), 600 - first, state=part.state)
+    whole, part = (fit(X, np.zeros(6), steps, 1.0) for steps in (600, first))
+    rest = fit(X, np.zeros(6), 600 - first, 1.0, state=part.state)
     chex.assert_trees_all_equal((rest.params, rest.state), (whole.params, whole.state))
 
 
 def test_pauses_keep_the_path_itself_near_the_answer():
-    assert excess(X, fit(X, np.zeros(6), 2100).state.params, 2100) < 300  # With none, 10,000.
+    assert excess(X, fit(X, np.zeros(6), 2100, 1.0).state.params, 2100) < 300
 
 
-@pytest.mark.parametrize("slope", [lambda x: x**2 / 2, jnp.exp])
-def test_rare_events_count_in_full(slope):
-    events = np.r_[np.full(10, 1000.0), np.zeros(9990)]
-    levels = [nj.level(lambda x, _, e: jnp.mean(slope(x) - e * x), nj.minibatch(events, 1))]
+@pytest.mark.parametrize("exponential", [0.0, 1.0])
+def test_rare_events_count_in_full(exponential):
     keys = jax.random.split(KEY, 8)
-    found = jax.vmap(lambda key: nj.solve(levels, 0.001, key, 20_000).params)(keys)
-    means = np.array([events[rows_drawn(levels, 0.0, 20_000, key)[0]].mean() for key in keys])
-    assert np.mean((jax.vmap(jax.grad(slope))(found) - means) ** 2) < 0.3 * 1000 / 20_000
+    rows = [rows_drawn(rare(0.0), 0.0, 20_000, key)[0] for key in keys]
+    found = np.array([fit_rare(key, exponential) for key in keys])
+    errors = (np.exp(found) if exponential else found) - EVENTS[np.array(rows)].mean((1, 2))
+    assert np.mean(errors**2) < 0.3 * 1000 / 20_000
 
 
 def test_it_comes_down_an_exponential_in_a_hundred_steps():

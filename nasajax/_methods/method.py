@@ -159,6 +159,10 @@ class Method(Node):
         return "\n".join(lines)
 
 
+def steps_alone(method: Method) -> Method:
+    return method.without(*(one.name for one in method.refinements if one.reviews))
+
+
 def as_method(method: object) -> Method:
     if not isinstance(method, Method):
         raise TypeError(

@@ -17,7 +17,7 @@ from nasajax._jax.trees import Tree
 from nasajax._levels.binding import as_levels, bind
 from nasajax._levels.level import Level, Levels
 from nasajax._methods.linasa import linasa
-from nasajax._methods.method import Method, Setting, as_method
+from nasajax._methods.method import Method, Setting, as_method, steps_alone
 from nasajax._refinements.warm_up import WarmUp
 from nasajax._run.health import Status
 from nasajax._solve.solution import ADVICE
@@ -93,7 +93,7 @@ def _transformation(
     warm_ups = (one for one in method.refinements if isinstance(one, WarmUp))
     method = method.adding(*(one.replace(steps=one.updates) for one in warm_ups))
     # An update has only its own samples, so there are none to look back over.
-    method = method.without(*(one.name for one in method.refinements if one.reviews))
+    method = steps_alone(method)
 
     def bound(params: Tree, samples: Samples) -> Iteration:
         composition = bind(levels, params, method.batch_for(None), samples, model_state)
