@@ -98,24 +98,21 @@ def against_tuning(problem, steps=10_000):
 def against_exact_fits(problem, rows=160_000):
     levels, steps = problem.levels(), problem.steps(rows)
 
-    def run(key, method=None):
-        options = {"constraint": problem.constraint, "method": method, "record": None}
+    @jax.jit
+    def run(key):
+        options = {"constraint": problem.constraint, "record": None}
         return nj.solve(levels, problem.start, key, steps, **options).params
 
-    floor = problem.excess(problem.exact_fits(rows, 2 * SEEDS)).mean()
-    alone = nj.sweep(lambda key: run(key, nj.linasa().without("newton")), KEY, 8)
-    return {
-        "default": problem.excess(nj.sweep(run, KEY, 2 * SEEDS)).mean() / floor,
-        "without newton": problem.excess(alone).mean() / floor,
-    }
+    ours = problem.excess([run(jax.random.key(seed)) for seed in range(SEEDS)])
+    return ours.mean() / problem.excess(problem.exact_fits(rows, 48)).mean()
 
 
 def raw_units(folder):
     tables = gauntlet.Tables(folder)
     for title, problems in ("fitted", gauntlet.FITTED), ("held-out", gauntlet.HELD_OUT):
-        table = pd.DataFrame({f.__name__: against_exact_fits(f(tables)) for f in problems}).T
-        table.loc["geometric mean"] = np.exp(np.log(table).mean())
-        show(f"Error over an exact fit's to 160,000 rows, on the {title} problems", table)
+        ratios = pd.Series({make.__name__: against_exact_fits(make(tables)) for make in problems})
+        ratios["geometric mean"] = np.exp(np.log(ratios).mean())
+        show(f"Error over an exact fit's to 160,000 rows, on the {title} problems", ratios)
 
 
 def main():

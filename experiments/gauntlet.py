@@ -1,6 +1,7 @@
 """Problems in raw units, each with a solver of its own in float64, to judge the defaults by.
 
-The defaults' constants were fitted on `FITTED`. `HELD_OUT` was run only once they were fixed.
+The defaults' constants were fitted on `FITTED`. `HELD_OUT` was run once they were fixed. It showed
+two faults, in `projection_free` and `rare_defaults`, and mending them raised a search's budget.
 """
 
 import dataclasses

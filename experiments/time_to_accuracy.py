@@ -90,6 +90,5 @@ def well_scaled(size, steps):
 
 if __name__ == "__main__":
     against_newton()
-    sizes = (20, 200, 500, 2000)
-    rows = {(size, steps): well_scaled(size, steps) for size in sizes for steps in (5000, 50_000)}
-    show("Well-scaled least squares, by parameters and steps", pd.DataFrame(rows).T)
+    rows = {size: well_scaled(size, 20_000) for size in (20, 200, 500, 2000)}
+    show("Well-scaled least squares, by the number of parameters", pd.DataFrame(rows))
