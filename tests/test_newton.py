@@ -173,14 +173,14 @@ def test_the_step_in_a_raw_metric_is_cvxpys(constraint, limits, penalty):
     least = cp.Problem(cp.Minimize(goal), limits(u)).solve(cp.CLARABEL)
     region = bind_constraint(constraint, jnp.zeros(6))
     u.value, state = jax.device_get(
-        region.start(jnp.asarray(u.value * 1.05 + 1e-3 / X.std(0).clip(1)))
+        region.start(jnp.asarray(u.value * 0.95 + 1e-3 / X.std(0).clip(1)))
     )
     metric = axes.Axes(jnp.asarray(np.linalg.inv(root).T), jnp.asarray(root))
     gradient, before = jnp.asarray(slope + root.T @ root @ u.value), goal.value
     u.value = np.asarray(
         jax.jit(subproblem.solve)(metric, gradient, jnp.asarray(u.value), region, state)[0]
     )
-    assert goal.value - least < 0.05 * (before - least)
+    assert abs(goal.value - least) < 0.05 * (before - least)
 
 
 def test_bfgs_meets_the_secant_equation_and_keeps_both_roots_in_step():
