@@ -1,8 +1,8 @@
 """Pauses in a run, at which refinements look back over its samples.
 
 They come after steps 0, 32, 128, 512 and so on, whatever the run's length, so they cost a bounded
-share of it. The end of a call has a review too, which changes the answer but not the state. So a
-resumed run is the same as an unbroken one.
+share of it. The end of a call has a review too, which changes the answer but not the state, unless
+the steps have failed. So a resumed run is otherwise the same as an unbroken one.
 """
 
 from collections.abc import Callable
