@@ -1,6 +1,5 @@
 """`solve`: checks a call, runs it, and reports how it went."""
 
-import contextlib
 import dataclasses
 import warnings
 from collections.abc import Sequence
@@ -11,9 +10,8 @@ import numpy as np
 import optax
 
 from nasajax._certify import intervals
-from nasajax._checkpoints.folder import Folder, Path
+from nasajax._checkpoints.folder import Path
 from nasajax._jax import sharding, trees
-from nasajax._jax.staging import stage
 from nasajax._jax.trees import Scalar, Tree
 from nasajax._levels.binding import bind
 from nasajax._levels.level import Levels
@@ -22,10 +20,11 @@ from nasajax._methods.method import Method, as_method
 from nasajax._methods.optimizer import OptimizerStep
 from nasajax._run import history
 from nasajax._run.health import Status
-from nasajax._run.loop import Loop, State, first_snapshot, one_step, start
+from nasajax._run.loop import Loop, State, first_snapshot, start
 from nasajax._run.outputs import output_rule
 from nasajax._run.stopping import Tolerance
 from nasajax._solve import driver
+from nasajax._solve.saving import folder_for
 from nasajax._solve.solution import ADVICE, SettingError, Solution, SolveError
 from nasajax._support import checks, progress_bar
 from nasajax.sets._icg import bind_constraint
@@ -133,35 +132,12 @@ def solve(
             )
         return _trimmed(driver.in_one_go(*call), length)
     with (
-        _folder(checkpoint, *call[:6]) as folder,
+        folder_for(checkpoint, *call[:6]) as folder,
         progress_bar.bar(int(total), "step", progress) as report,
     ):
         solution = _trimmed(driver.in_parts(report, folder, *jax.device_put(call)), length)
     _report(solution)
     return dataclasses.replace(solution, params=sharding.placed_like(solution.params, given))
-
-
-def _folder(
-    path: Path | None,
-    loop: Loop,
-    params: Tree,
-    key: jax.Array,
-    steps: Scalar,
-    state: State | None,
-    goal: Tolerance | None,
-) -> contextlib.AbstractContextManager[Folder | None]:
-    if path is None:
-        return contextlib.nullcontext()
-    old = state and state.iterate
-    named = {
-        "start": (params, old and (old.iteration, old.skipped, old.streak, old.params)),
-        "key": key,
-        "steps": steps,
-        "tau or beta": [v for v in (loop.iteration.tau, loop.iteration.beta) if not callable(v)],
-    }
-    # A part's class says nothing of its code, but the trace of a step does.
-    code = stage(one_step, loop, params, key)
-    return Folder(path, (loop, goal), (state, code), 1, **named)
 
 
 def _trimmed(solution: Solution, length: int) -> Solution:
