@@ -2,6 +2,7 @@
 
 from nasajax import extend, metrics, penalties, plots, problems, sets
 from nasajax._certify.diagnostics import Diagnostics, diagnose
+from nasajax._certify.population import covariance, standard_errors
 from nasajax._checkpoints.folder import CheckpointError
 from nasajax._checkpoints.format_1 import upgrade_state
 from nasajax._levels.averages import log_mean_exp
@@ -41,6 +42,7 @@ __all__ = [
     "Status",
     "as_optax",
     "check_jacobian",
+    "covariance",
     "diagnose",
     "estimate_gradient",
     "extend",
@@ -66,6 +68,7 @@ __all__ = [
     "sets",
     "solve",
     "split_batch",
+    "standard_errors",
     "storm",
     "stream",
     "sweep",

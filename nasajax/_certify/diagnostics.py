@@ -10,8 +10,9 @@ from nasajax._jax import trees
 from nasajax._jax.trees import Scalar, Tree
 from nasajax._levels import expectation
 from nasajax._levels.binding import bind
-from nasajax._levels.composition import Composition
+from nasajax._levels.composition import BoundLevel, Composition, chain_rule
 from nasajax._levels.level import Levels
+from nasajax._levels.survey import Survey, finite
 from nasajax._support import checks
 from nasajax.sets._base import Set
 from nasajax.sets._icg import bind_constraint
@@ -26,7 +27,7 @@ class Diagnostics(NamedTuple):
     lyapunov: jax.Array  # V = |project(x - z) - x|² + |z - ∇F(x)|².
     gradient_mapping: Tree  # beta (x - project(x - ∇F(x) / beta)).
     gap: jax.Array  # The Frank-Wolfe gap, max of <∇F(x), x - y> over the set; inf if unbounded.
-    exact: jax.Array  # False if any level was sampled, and not summed over its whole table.
+    exact: jax.Array  # False if a level was sampled, or if a `domain` changed its input.
 
 
 def diagnose(
@@ -62,7 +63,8 @@ def diagnose(
     composition = bind(levels, params, state=model_state, precise=True)
     if composition.itemised:
         raise ValueError("diagnose does not cover per-item levels. See nasajax.metrics.")
-    return _diagnose(composition, bind_constraint(constraint, params), params, key, z, beta, draws)
+    region = bind_constraint(constraint, params)
+    return _diagnose(composition, region, params, key, z, beta, draws)
 
 
 @functools.partial(jax.jit, static_argnums=6)
@@ -76,7 +78,16 @@ def _diagnose(
     draws: int,
 ) -> Diagnostics:
     x = trees.widen(params)
-    objective, gradient, exact = expectation.best(composition, x, key, draws)
+    survey = Survey(composition.replace(shared=()), key, draws)
+
+    def choose(i: int, _: BoundLevel) -> expectation.Expect:
+        steps = survey.lengths[i] or draws
+        return survey.replace(steps=steps).expect(i, x, steps)
+
+    linears = expectation.compose(survey.levels, x, choose)
+    objective, gradient = linears[-1].value, chain_rule(linears)
+    clamped = composition.clamped([linear.value for linear in linears])
+    exact = finite(composition) & (clamped == 0)
     v = lyapunov(region, x, gradient if z is None else trees.cast(z, x), gradient)
     mapping, objective = descent(region, x, gradient, 1 / beta), objective + region.penalty(x)
     return Diagnostics(objective, gradient, v, mapping, gap(region, x, gradient), exact)

@@ -1,24 +1,34 @@
-"""Confidence intervals by an online multiplier bootstrap.
+"""Confidence intervals for the optimum, about the exact fit to a run's samples, by the sandwich."""
 
-Copies of the run see its samples, but weigh each step's news by 1 ± JITTER. The copies come in
-pairs with opposite signs. Half a pair's difference is then a draw of the run's own error, scaled
-by JITTER; and a pair's mean shows the bias that extra noise causes, scaled by JITTER². Neither
-needs a Hessian, and both take in the noise of the inner levels, at any depth.
-"""
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nasajax._certify import influence
+from nasajax._certify.dense import Dense
+from nasajax._certify.expansion import Expansion, expand
+from nasajax._certify.influence import Spread, deviations
+from nasajax._certify.response import Response, respond, step_lengths
+from nasajax._certify.search import proximal
+from nasajax._certify.subject import Subject
+from nasajax._curvature.axes import matmul
+from nasajax._curvature.descent import ROWS_FOR_CURVATURE
+from nasajax._curvature.model import Objective, Point
 from nasajax._jax import trees
-from nasajax._jax.trees import Flag, Scalar, Tree
+from nasajax._jax.loops import run_by_run
+from nasajax._jax.trees import Count, Scalar, Tree
+from nasajax._levels.replay import Replay
 from nasajax._support import checks
 
-PAIRS = 6
-JITTER = 0.5
+Sides = tuple[Tree, jax.Array]  # Of the parameters, and of the optimal value.
+
+_SHORT_RUN = 8192  # A shorter run's noise is measured on more samples than it drew.
+_LANES = 8  # The curvature may cost as much as this many gradients.
 
 
-def t_quantile(confidence: Scalar, freedom: int) -> float:
+def t_quantile(confidence: Scalar, freedom: float) -> float:
     from scipy import special  # Slow to import.
 
     if trees.traced(confidence):
@@ -27,27 +37,102 @@ def t_quantile(confidence: Scalar, freedom: int) -> float:
     return float(special.stdtrit(freedom, (1 + np.float64(confidence)) / 2))
 
 
-def jitter(copy: jax.Array, word: jax.Array) -> jax.Array:
-    """What this copy multiplies a step's news by. Each pair reads one bit of the random word."""
-    copy = copy.astype(jnp.uint32)
-    return jnp.where(((word >> (copy // 2)) ^ copy) & 1, 1 + JITTER, 1 - JITTER)
+@jax.jit
+@run_by_run
+def sandwich(
+    subject: Subject, past: Replay, fit: Point | None, quantile: Scalar
+) -> tuple[Sides, Sides]:
+    """The lower and the upper sides, for a normal `quantile`. The `fit` is found if it is None."""
+    objective, model = subject.objective(past), subject.model
+    if fit is None:
+        search = Dense(objective)
+        state = search.advance(search.start(subject.flat, model), None)
+        fit, model = state.here, state.model
+    assert model is not None
+
+    # The run's own samples come first, so that a rare event that has moved the fit is counted.
+    steps = jnp.maximum(
+        past.steps, 4 * jnp.minimum(past.steps, min(_SHORT_RUN, subject.cheap) // 4)
+    )
+    least = 4 * ROWS_FOR_CURVATURE * len(fit.x) // max(past.rows_per_step, 1) + _SHORT_RUN // 8
+    part = jnp.minimum(jnp.maximum(steps // -(-len(fit.x) // _LANES), least), steps)
+    expansion = expand(objective.on(part), fit.x, model.axes, model.radius)
+    noise = _of_run(objective.on(steps), expansion, past.steps)
+    slopes, lengths = noise.covariance[:-1, :-1], step_lengths(objective, expansion)
+
+    target = fit.x - lengths * fit.gradient
+    response = first = respond(objective, expansion, target)
+    if not objective.free:
+        slack = quantile * _wobble(expansion, first, lengths, slopes)
+        response = respond(
+            objective, expansion, _released(objective, fit.x, target, lengths, slack)
+        )
+    effect = expansion.radius * response.move(response.to_slopes)
+    unit = effect / jnp.max(jnp.abs(effect), 1, keepdims=True)
+    shares = matmul(unit**4, noise.doubt[:-1]) / matmul(unit**2, jnp.diag(slopes)) ** 2
+    reach = _student(quantile, shares) * deviations(effect, slopes)
+
+    # What the fit has left undone, by one more of Newton's steps.
+    residual = proximal(objective, target, lengths, fit.x) - target - lengths * fit.gradient
+    step = first.move(matmul(first.to_shift, residual))
+    # On its own samples a fit is too low, by as much as it is truly too high.
+    optimism = jnp.sum(first.to_slopes * slopes) / 2
+    variance = noise.covariance[-1, -1]
+    spread = _student(quantile, noise.doubt[-1] / variance**2) * jnp.sqrt(
+        variance + 2 * optimism**2 / len(fit.x)
+    )
+
+    def side(sign: int) -> Sides:
+        edge = fit.x + sign * (reach + jnp.maximum(sign * step, 0))
+        edge = jnp.where(response.loose | jnp.isnan(edge), sign * jnp.inf, edge)
+        value = fit.height + expansion.radius**2 * (optimism + sign * spread)
+        return objective.unflatten(edge), jnp.where(jnp.isnan(value), sign * jnp.inf, value)
+
+    return side(-1), side(1)
 
 
-def interval(answer: Tree, copies: Tree, quantile: Scalar, fitted: Flag) -> tuple[Tree, Tree]:
-    """Student's interval about the answer less its bias, widened if need be to hold the answer.
+def _student(normal: Scalar, doubt: jax.Array) -> jax.Array:
+    """Student's quantile, by Cornish and Fisher, for a variance with this relative variance."""
+    share = jnp.nan_to_num(doubt).clip(0, 1) / 2  # One over the degrees of freedom.
+    second = (5 * normal**4 + 16 * normal**2 + 3) / 96
+    return normal * (1 + share * (normal**2 + 1) / 4 + share**2 * second)
 
-    An answer that is `fitted` to the run's samples has no such bias.
-    """
 
-    def side(sign: int, centre: jax.Array, others: jax.Array) -> jax.Array:
-        up, down = others[0::2] - centre, others[1::2] - centre
-        errors, biases = (up - down) / (2 * JITTER), (up + down) / (2 * JITTER**2)
-        biases = jnp.where(fitted, 0, biases)
-        bias = biases.mean(0)
-        spread = jnp.sqrt(jnp.mean(errors**2, 0) + biases.var(0, ddof=1) / PAIRS)
-        # The bias is known to first order only.
-        reach = quantile * spread + 0.15 * jnp.abs(bias) - sign * bias
-        return (centre + sign * jnp.maximum(reach, 0)).astype(centre.dtype)
+def _of_run(objective: Objective, expansion: Expansion, steps: Count) -> Spread:
+    """The errors of a run of so many steps. Samples that levels share pull through all of them."""
+    past, x = objective.past, objective.unflatten(expansion.x)
 
-    lower, upper = (jax.tree.map(lambda *a, s=s: side(s, *a), answer, copies) for s in (-1, 1))
-    return lower, upper
+    def of_group(group: tuple[int, ...]) -> Spread:
+        parts, each = [past.chunks(i, x, past.steps) for i in group], len(past.sources(group[0]))
+
+        def chunk(index: jax.Array) -> tuple[jax.Array, jax.Array]:
+            samples, weights = zip(*(part.take(index) for part in parts), strict=True)
+            pulls = map(functools.partial(influence.pulls, objective, expansion), group, samples)
+            return functools.reduce(jnp.add, pulls), weights[0]
+
+        return influence.spread(chunk, parts[0].number, 1.0 * each * past.steps, 1.0 * each * steps)
+
+    groups = sorted({past.group(i) for i, level in enumerate(past.levels) if level.sampler.size})
+    zero = jnp.zeros(len(expansion.x) + 1, expansion.x.dtype)
+    return functools.reduce(trees.add, map(of_group, groups), Spread(jnp.outer(zero, zero), zero))
+
+
+def _wobble(
+    expansion: Expansion, response: Response, lengths: jax.Array, slopes: jax.Array
+) -> jax.Array:
+    """For each entry that a constraint holds, the deviation of the pull against that constraint."""
+    eye, held = jnp.eye(len(lengths), dtype=lengths.dtype), ~jnp.any(response.jacobian != 0, 1)
+    left = matmul(expansion.axes.dual.T, eye - matmul(expansion.curvature, response.to_slopes))
+    effect = response.move(response.to_slopes) + lengths[:, None] * left
+    return held * expansion.radius * deviations(effect, slopes)
+
+
+def _released(
+    objective: Objective, x: jax.Array, target: jax.Array, lengths: jax.Array, slack: jax.Array
+) -> jax.Array:
+    """The target, moved off each bound that holds by less than the `slack`, as noise may do."""
+    signs = jnp.array([0, 1, -1], x.dtype)
+    still, up, down = jax.lax.map(
+        lambda s: proximal(objective, target + s * slack, lengths, x), signs
+    )
+    return target + slack * jnp.where(up > still, 1, jnp.where(down < still, -1, 0))

@@ -29,13 +29,3 @@ def gap(region: Set, x: Tree, gradient: Tree) -> jax.Array:
     # Terms that cancel to nothing prove no more than their rounding allows.
     rounding = trees.total(jax.tree.map(lambda t: jnp.finfo(t.dtype).eps / 2 * jnp.abs(t), terms))
     return jnp.maximum(trees.total(terms), rounding)
-
-
-def stationarity(region: Set, x: Tree, gradient: Tree) -> jax.Array:
-    """The gap on a bounded set. Otherwise the norm of the gradient, less what the set blocks."""
-    if region.bounded:
-        return gap(region, x, gradient)
-    slope, size = (jnp.sqrt(trees.square(v)) for v in (gradient, x))
-    # A trial step of a hundredth of x, so that the measure holds in any units.
-    length = jnp.where(size > 0, size, 1) / 100 / jnp.where(slope > 0, slope, 1)
-    return jnp.sqrt(trees.square(descent(region, x, gradient, length)))

@@ -45,14 +45,14 @@ def _iterate(it: Iterate) -> dict[str, Tree]:
 
 
 def _state(state: State) -> dict[str, Tree]:
-    own = _lists(health=state.health, output=state.kept, reference=state.reference)
+    own = _lists(health=state.health, output=state.kept)
     own |= _lists(**{f"refinement:{name}/memory": kept for name, kept in state.memories.items()})
     return _iterate(state.iterate) | own | {"bootstrap": state.copies}
 
 
 def _stage(stage: Stage) -> dict[str, Tree]:
     run = stage.run
-    own = _lists(progress=(run.origin, run.done, run.steps, stage.until), certificate=stage.found)
+    own = _lists(progress=(run.origin, run.done, run.steps, stage.until), draws=stage.draws)
     return _state(run.state) | own | {"history": run.history}
 
 

@@ -11,7 +11,7 @@ from nasajax._core.schedule import Clock
 from nasajax._core.step import Position
 from nasajax._curvature.low_rank import Euclidean
 from nasajax._jax.node import Node
-from nasajax._jax.trees import Tree
+from nasajax._jax.trees import Count, Flag, Tree
 from nasajax._levels.composition import Composition, Draw, Move
 from nasajax._levels.replay import Replay
 from nasajax.sets._base import Set
@@ -39,6 +39,8 @@ class Fit(NamedTuple):
     estimate: Estimate  # w and z there.
     sound: jax.Array  # Whether it may be the answer.
     stationary: jax.Array  # Whether it may even if the steps have failed.
+    clamped: Count = 0  # A level whose `domain` changes its input there; or 0.
+    runaway: Flag = False  # Whether F seems to have no lower bound.
 
 
 class Review(NamedTuple):

@@ -4,6 +4,7 @@ No step is taken unless it lowers F on all the samples. Between measurements of 
 BFGS learns from each step tried, and a trust region holds the steps once one has failed.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -12,15 +13,16 @@ import jax.numpy as jnp
 from nasajax._curvature import model as models
 from nasajax._curvature.axes import after_step, lengths
 from nasajax._curvature.model import Model, Objective, Plan, Point
-from nasajax._jax import trees
 from nasajax._jax.loops import choose
 from nasajax._jax.trees import Flag
 
+DENSE = 256  # The most parameters for which a dense metric is worth its cost.
 SIGNIFICANT, _LEFT = 12, 0.05  # Over the noise, a gain worth a step at a pause, and at the end.
 _MOST_PASSES, _MOST_PROBES, _PASSES_PER_PROBE = 100, 3, 4
-_ROWS_FOR_CURVATURE = 32  # For each parameter, at least.
+ROWS_FOR_CURVATURE = 32  # For each parameter, at least.
 # A search may cost this many passes, and this many rows more, which a short run needs.
 _BUDGET, _ALLOWANCE = 48, 2**18
+FAR = 1e15  # The stated limit on the norm of x.
 
 
 class Memory(NamedTuple):
@@ -30,16 +32,21 @@ class Memory(NamedTuple):
     points: jax.Array  # Where the last search ended, and where the first began.
     heights: jax.Array  # F there, on the samples of the time.
 
+    @classmethod
+    def blank(cls, x: jax.Array) -> "Memory":
+        return cls(models.blank(x), jnp.stack([x, x]), jnp.full(2, jnp.inf, x.dtype))
+
 
 class Search(NamedTuple):
     here: Point
+    first: Point  # Where the search began.
     model: Model
     plan: Plan
     part: jax.Array  # The steps whose samples give the curvature.
     trust: jax.Array  # The longest step, in the model's units.
     stretch: jax.Array  # Grows while steps fall short, as on an exponential.
     spent: jax.Array  # In steps' samples.
-    first: jax.Array  # F where the search began.
+    fallen: jax.Array  # By how much the steps have lowered F.
     passes: jax.Array
     probes: jax.Array  # The most that may yet come before the next pass.
     since: jax.Array  # The passes since the last probe.
@@ -48,19 +55,27 @@ class Search(NamedTuple):
     stale: jax.Array  # Whether the last probe was held, or far from here.
     moved: jax.Array
 
+    @property
+    def runaway(self) -> jax.Array:
+        """Whether F seems to have no lower bound: it is far down, far out, and still falling."""
+        (_, gain, _, noise), height = self.plan, self.here.height
+        falling = (gain > 1e-3 * jnp.abs(height)) | ~jnp.isfinite(1e6 * (noise + height))
+        return falling & (height < 0) & (lengths(self.here.x) > FAR)
 
-class Descent(NamedTuple):
+
+@dataclasses.dataclass
+class Descent:
     objective: Objective
     memory: Memory
     last: Flag  # If not, the search stops at once where x is about as good as the samples.
     ample: Flag  # Whether the samples are enough that their exact fit is no overfit.
 
-    def run(self, x: jax.Array, wanted: Flag) -> Search:
+    def run(self, search: Search, wanted: Flag = True) -> Search:
         past = self.objective.past
-        budget = 1.0 * _BUDGET * past.steps + _ALLOWANCE / max(past.rows_per_step, 8)
+        budget = search.spent + 1.0 * _BUDGET * past.steps + _ALLOWANCE / max(past.rows_per_step, 8)
 
         def going(s: Search) -> jax.Array:
-            within = (s.passes < _MOST_PASSES) & (s.spent < budget)
+            within = (s.passes < search.passes + _MOST_PASSES) & (s.spent < budget)
             return wanted & within & self._useful(s)
 
         def iterate(s: Search) -> Search:
@@ -72,24 +87,25 @@ class Descent(NamedTuple):
             doubt = s.stale & ~self._useful(s)
             return s._replace(probes=s.probes + doubt * _MOST_PROBES, held=s.held & ~doubt)
 
-        return jax.lax.while_loop(going, iterate, self._start(x))
+        return jax.lax.while_loop(going, iterate, search)
 
-    def _start(self, x: jax.Array) -> Search:
+    def start(self, x: jax.Array) -> Search:
         past, zero, no = self.objective.past, jnp.zeros((), x.dtype), jnp.array(False)
-        here = Point(x, tuple(trees.zeros(level.result) for level in past.levels), 0 * x, zero, no)
-        least = -(-_ROWS_FOR_CURVATURE * len(x) // max(past.rows_per_step, 1))
+        here, plan = self.objective.blank(x), Plan(x, zero, zero, zero)
+        least = -(-ROWS_FOR_CURVATURE * len(x) // max(past.rows_per_step, 1))
         part = jnp.clip(past.steps // 32, least, jnp.maximum(past.steps // 2, 1))
         sizes, counts = (zero + jnp.inf, zero + 1, zero, zero), [jnp.int32(0)] * 4
-        return Search(
-            here, self.memory.model, Plan(x, zero, zero), part, *sizes, *counts, *[no] * 3
-        )
+        return Search(here, here, self.memory.model, plan, part, *sizes, *counts, *[no] * 3)
 
     def _useful(self, s: Search) -> jax.Array:
-        enough = jnp.where(self.last & self.ample, _LEFT, jnp.where(s.moved, 1, SIGNIFICANT))
-        due = (s.passes == 0) | (s.probes > 0) | (s.back > 0)
-        return due | (s.plan.gain > enough * s.plan.noise) | self._steep(s)
+        return (s.passes == 0) | (s.probes > 0) | (s.back > 0) | self.worthwhile(s)
 
-    def _steep(self, s: Search) -> jax.Array:
+    def worthwhile(self, s: Search) -> jax.Array:
+        """Whether to try the planned step."""
+        enough = jnp.where(self.last & self.ample, _LEFT, jnp.where(s.moved, 1, SIGNIFICANT))
+        return (s.plan.gain > enough * s.plan.noise) | self.steep(s)
+
+    def steep(self, s: Search) -> jax.Array:
         """Far up an exponential one row outweighs the rest, so that any gain looks like noise."""
         least = jnp.maximum(jnp.abs(s.here.height) / 8, s.plan.noise / 1000)
         return self.ample & (s.plan.gain > least)
@@ -111,7 +127,7 @@ class Descent(NamedTuple):
         trial = jnp.where(s.back > 0, self.memory.points[s.back - 1], trial)
         new = self.objective.on(steps * (s.probes == 0)).at(trial)
         finite = jnp.isfinite(new.height + jnp.sum(0 * new.gradient))
-        arrived, stepped = self._arrived(s, new, finite), self._stepped(s, new, finite, share)
+        arrived, stepped = self._arrived(s, new, finite), self.stepped(s, new, finite, share)
         after = choose((s.passes == 0) | (s.back > 0), arrived, stepped)
         return after._replace(passes=s.passes + 1, spent=s.spent + steps)
 
@@ -129,12 +145,12 @@ class Descent(NamedTuple):
         due = (back == 0) & (~first | (finite & (unknown | self.last)))
         probes = (due * _MOST_PROBES * (1 + unknown)).astype(s.probes.dtype)
         s = s._replace(here=here, model=model, trust=trust, probes=probes, back=back)
-        height = jnp.where(first, new.height, s.first)
-        return s._replace(held=trust < jnp.inf, moved=s.moved | better, first=height)
+        origin = choose(first, new, s.first)
+        return s._replace(held=trust < jnp.inf, moved=s.moved | better, first=origin)
 
-    def _stepped(self, s: Search, new: Point, finite: jax.Array, share: jax.Array) -> Search:
+    def stepped(self, s: Search, new: Point, finite: jax.Array, share: jax.Array) -> Search:
         """Moves to the new point if F is lower there, and learns from it either way."""
-        old, (_, gain, noise), steps = s.here, s.plan, self.objective.past.steps
+        old, (_, gain, _, noise), steps = s.here, s.plan, self.objective.past.steps
         step, change, size = new.x - old.x, new.gradient - old.gradient, jnp.abs(old.height)
         bend, modelled = jnp.sum(change * step), s.model.axes.energy(step) / s.stretch / share
         # Near the end F is flat to rounding, and only its slopes still tell points apart.
@@ -142,9 +158,9 @@ class Descent(NamedTuple):
         blurred = jnp.abs(fall - by_slopes) <= 32 * jnp.finfo(step.dtype).eps * size
         fall, ratio = jnp.where(blurred, by_slopes, fall), bend / modelled
         enough = jnp.minimum(share * gain, size + gain / 1e4) / 20
-        taken = finite & (fall > enough) & (old.clamped | ~new.clamped)
+        taken = finite & (fall > enough) & ((old.clamped > 0) | (new.clamped == 0))
 
-        far = (gain > noise * steps / s.part) | self._steep(s) | ~(jnp.abs(fall) < size / 8)
+        far = (gain > noise * steps / s.part) | self.steep(s) | ~(jnp.abs(fall) < size / 8)
         good, fresh = taken & (ratio < 1.5) & (far | (ratio > 0.5)), s.since == 0
         # Only the first step after a probe says whether the probe had enough samples.
         wider = fresh & ~good & (s.stretch == 1) & (s.part < steps)
@@ -162,6 +178,7 @@ class Descent(NamedTuple):
             model=s.model._replace(axes=axes),
             part=jnp.where(wider, jnp.minimum(4 * s.part, widest), s.part),
             trust=trust,
+            fallen=s.fallen + jnp.where(taken, fall, 0),
             stretch=jnp.where(short, 2 * s.stretch, 1),
             probes=(again * _MOST_PROBES).astype(s.probes.dtype),
             since=s.since + 1,

@@ -18,6 +18,7 @@ from nasajax._jax.loops import choose
 from nasajax._jax.trees import Flag, Scalar
 from nasajax._sampling.random import random_words
 
+_ROOM = 2**22  # For the entries of the stiff directions, and again for those of the random probes.
 _MOST_SWEEPS = 6
 _MUCH = 10  # A factor in the curvature that calls for another sweep.
 
@@ -32,16 +33,34 @@ class Sweep(NamedTuple):
     number: jax.Array
 
 
+def affordable(rank: int, size: int) -> int:
+    """The stiff directions to follow. There is one in any case, as its curvature sets beta."""
+    return max(1, min(rank, 16, _ROOM // size, size // 2))
+
+
 class Equilibration(NamedTuple):
     objective: Objective
     x: jax.Array
-    random: int  # The random probes in a sweep.
     free: bool  # Whether stiff directions may be taken out.
 
-    def run(self, first: Sweep) -> Sweep:
-        return jax.lax.while_loop(
-            lambda s: s.changed & (s.number < _MOST_SWEEPS), self._sweep, first
+    def run(self, first: Sweep, most: int = _MOST_SWEEPS) -> Sweep:
+        return jax.lax.while_loop(lambda s: s.changed & (s.number < most), self._sweep, first)
+
+    def from_scratch(self) -> LowRank:
+        rank, zero = affordable(8 * self.free, len(self.x)), jnp.zeros((), self.x.dtype)
+        known = (
+            0 * self.x + 1,
+            jnp.zeros((rank, len(self.x)), zero.dtype),
+            jnp.ones(rank, zero.dtype),
         )
+        return self.metric(
+            self.run(Sweep(*known, zero, zero, True, jnp.int32(0)), 2 * _MOST_SWEEPS)
+        )
+
+    @property
+    def random(self) -> int:
+        """The random probes in a sweep."""
+        return min(max(_ROOM // len(self.x), 3), 8)
 
     def metric(self, s: Sweep) -> LowRank:
         counted = (s.curvatures > self._stiff) & self.free

@@ -53,6 +53,10 @@ class LowRank(Euclidean):
     def direction(self, z: Tree) -> Tree:
         return self.of_slope(self.flattened(self.of_slope(z), times=2))
 
+    def energy(self, dx: Tree) -> jax.Array:
+        """dxᵀ M dx."""
+        return trees.square(self.replace(shrink=1 / self.shrink).flattened(self.of_move(dx)))
+
     def of_move(self, dx: Tree) -> Tree:
         return jax.tree.map(jnp.divide, dx, self.scales)
 

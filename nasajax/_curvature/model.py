@@ -13,9 +13,10 @@ from jax.flatten_util import ravel_pytree
 
 from nasajax._curvature import subproblem
 from nasajax._curvature.axes import Axes, lengths, matmul, measured
+from nasajax._jax import trees
 from nasajax._jax.trees import Count, Tree
 from nasajax._levels.replay import Replay
-from nasajax.sets._base import Set
+from nasajax.sets._base import Everything, Set
 
 
 class Point(NamedTuple):
@@ -23,7 +24,7 @@ class Point(NamedTuple):
     w: tuple[Tree, ...]
     gradient: jax.Array
     height: jax.Array  # F, with any penalty.
-    clamped: jax.Array  # Whether a level's `domain` changed its input, so that this is not F.
+    clamped: jax.Array  # A level whose `domain` changed its input, so that this is not F; or 0.
 
 
 class Objective(NamedTuple):
@@ -38,9 +39,17 @@ class Objective(NamedTuple):
         w, gradient = self.past(self.unflatten(x), counted)
         height = w[-1] + self.region.penalty(self.unflatten(x))
         admitted = tuple(level.admit(one) for level, one in zip(self.past.levels, w, strict=True))
-        before, after = ravel_pytree(w)[0], ravel_pytree(admitted)[0]
-        clamped = jnp.any(jnp.abs(after - before) > 1e-3 * jnp.abs(before))
+        clamped = self.past.levels.clamped(w)
         return Point(x, admitted, ravel_pytree(gradient)[0], height.astype(x.dtype), clamped)
+
+    @property
+    def free(self) -> bool:
+        """Whether there is no constraint and no penalty."""
+        return type(self.region) is Everything
+
+    def blank(self, x: jax.Array) -> Point:
+        w = tuple(trees.zeros(level.result) for level in self.past.levels)
+        return Point(x, w, 0 * x, jnp.zeros((), x.dtype), jnp.int32(0))
 
     def on(self, steps: Count, points: int = 1) -> "Objective":
         """On the first steps' samples alone, to be evaluated at so many points together."""
@@ -58,6 +67,7 @@ class Model(NamedTuple):
 class Plan(NamedTuple):
     target: jax.Array  # The model's minimum.
     gain: jax.Array  # By how much it is lower there.
+    bound: jax.Array  # The most that it may be, as a set's minimum is not found exactly.
     noise: jax.Array  # The excess that the samples' noise alone leaves.
 
 
@@ -122,7 +132,9 @@ def plan(
     pulls = jnp.stack([here.gradient, here.gradient + model.error / jnp.sqrt(few)])
     flatter, x = axes.scaled(jnp.sqrt(stretch)), unflatten(here.x)
     # A loop, as a user's projection need not work under `vmap`.
-    points, gains = jax.lax.map(lambda g: subproblem.solve(flatter, g, x, region, set_state), pulls)
+    points, gains, bounds = jax.lax.map(
+        lambda g: subproblem.solve(flatter, g, x, region, set_state), pulls
+    )
     moves = jnp.stack([points[0] - here.x, points[1] - points[0]]) / stretch
     step, wobble = jax.vmap(axes.energy)(moves)
     blur = jnp.sum((jnp.finfo(dtype).eps * axes.stiffness * here.x) ** 2)
@@ -136,4 +148,4 @@ def plan(
         radius=jnp.where((radius > 0) & (radius < jnp.inf), radius, model.radius),
         longest=jnp.where(longest > 0, longest, model.longest),
     )
-    return model, Plan(points[0], gains[0], wobble * few / past.steps / 2 + 100 * blur)
+    return model, Plan(points[0], gains[0], bounds[0], wobble * few / past.steps / 2 + 100 * blur)

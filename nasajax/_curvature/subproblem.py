@@ -37,19 +37,31 @@ class _Search(NamedTuple):
     rounds: jax.Array
 
 
+def nearing(region: Set, x: Tree, u: Tree, normal: jax.Array) -> jax.Array:
+    """What a move gains by reaching the face of the set that holds u, and has this normal there.
+
+    Along a face it is zero, but for rounding that would drown the rest of a small gain.
+    """
+    start, end = ravel_pytree(x)[0], ravel_pytree(u)[0]
+    gain = jnp.sum(normal * (end - start)) + region.penalty(x) - region.penalty(u)
+    rounding = 8 * jnp.finfo(start.dtype).eps * jnp.sum(jnp.abs(normal * start))
+    return jnp.where(jnp.abs(gain) <= rounding, 0, gain).astype(start.dtype)
+
+
 def solve(
     axes: Axes, gradient: jax.Array, x: Tree, region: Set, set_state: Tree
-) -> tuple[jax.Array, jax.Array]:
-    """Returns u, flat, and by how much it lowers the model."""
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns u, flat; by how much it lowers the model; and the most that any point can."""
     (start, unflatten), slope = ravel_pytree(x), matmul(axes.rows, gradient)
     if type(region) is Everything:
-        return start - matmul(slope, axes.rows), jnp.sum(slope**2) / 2
+        gain = jnp.sum(slope**2) / 2
+        return start - matmul(slope, axes.rows), gain, gain
     # The diagonals of M⁻¹ and of M, and between them the step lengths that the set allows.
     loose, stiff = (jnp.sum(a**2, 0) for a in axes)
     lengths = ravel_pytree(region.admitted(unflatten(jnp.sqrt(loose) / jnp.sqrt(stiff))))[0]
     low, high = -jnp.log(jnp.max(loose / lengths)), jnp.log(jnp.max(stiff * lengths))
     rounding = 2 * jnp.finfo(start.dtype).eps * jnp.abs(start)
-    blur = jnp.sum(rounding * (jnp.abs(gradient) + rounding * stiff))
+    blur = jnp.sum(rounding**2 * stiff)
 
     def one_round(search: _Search) -> _Search:
         tie = jnp.exp(low + (high - low) * ((0.5 + _GOLDEN * search.rounds) % 1)) / lengths
@@ -61,7 +73,7 @@ def solve(
 
         def turn(_: jax.Array, s: _Split) -> _Split:
             apart = matmul(s.free, axes.rows) - (s.point - start)
-            residual = slope + s.free + matmul(axes.rows, s.normal + tie * apart)
+            residual = s.free + matmul(axes.rows, gradient + s.normal + tie * apart)
             free = s.free - matmul(matmul(root, residual), root)
             target = start + (matmul(free, axes.rows) + s.normal / tie)
             near = region.prox_by_entry(unflatten(target), unflatten(1 / tie))
@@ -70,12 +82,11 @@ def solve(
             return _Split(free, point, tie * (target - point), set_state)
 
         s = jax.lax.fori_loop(0, _TURNS, turn, search.split)
-        move = matmul(axes.dual, s.point - start)
-        relief = region.penalty(x) - region.penalty(unflatten(s.point))
-        gain = jnp.asarray(relief - jnp.sum(move * (slope + move / 2)), start.dtype)
+        move, left = matmul(axes.dual, s.point - start), matmul(axes.rows, gradient + s.normal)
+        gain = nearing(region, x, unflatten(s.point), s.normal) - jnp.sum(move * (left + move / 2))
         # Under a heavy weight, a pull too weak to change x looks as if the set held it.
         unseen = (tie * rounding) ** 2 * loose
-        gap = jnp.sum((move + slope + matmul(axes.rows, s.normal)) ** 2 + unseen) / 2
+        gap = jnp.sum((move + left) ** 2 + unseen) / 2
         best, bound = jnp.where(gain > search.gain, s.point, search.best), gain + gap
         gain, bound = jnp.fmax(gain, search.gain), jnp.fmin(bound, search.bound)
         return _Search(s, best, gain, bound, search.rounds + 1)
@@ -84,6 +95,6 @@ def solve(
         short = search.bound > (1 + _GAP) * search.gain + blur
         return short & (search.rounds < (_COSTLY_ROUNDS if region.costly else _ROUNDS))
 
-    zero, split = jnp.zeros((), start.dtype), _Split(0 * start, start, 0 * start, set_state)
+    zero, split = jnp.zeros((), start.dtype), _Split(0 * start, start, -gradient, set_state)
     search = jax.lax.while_loop(going, one_round, _Search(split, start, zero, zero + jnp.inf, zero))
-    return search.best, search.gain
+    return search.best, search.gain, search.bound

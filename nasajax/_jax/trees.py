@@ -190,6 +190,11 @@ def traced(*trees: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def held(a: Tree) -> Tree:
+    """`stop_gradient`, which leaves what is not traced as it is."""
+    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if traced(leaf) else leaf, a)
+
+
 def tracing() -> bool:
     """Whether a `jit` is tracing us, under which even a constant is traced once JAX has it."""
     return traced(jax.device_put(np.int32(0)))

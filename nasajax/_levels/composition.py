@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from nasajax._jax import trees
 from nasajax._jax.node import Node
@@ -223,6 +224,16 @@ class Composition(Node):
         """Whether every level is deterministic or draws from a table."""
         return all(isinstance(level.sampler, Minibatch | Unused) for level in self)
 
+    def clamped(self, w: Sequence[Tree]) -> jax.Array:
+        """The index of the first level whose `domain` changes its input, or else 0."""
+        index = jnp.int32(0)
+        for i, (level, own) in reversed(list(enumerate(zip(self, w, strict=True)))):
+            if level.domain is not None:
+                before, after = ravel_pytree(own)[0], ravel_pytree(level.admit(own))[0]
+                changed = jnp.any(jnp.abs(after - before) > 1e-3 * jnp.abs(before))
+                index = jnp.where(changed, i + 1, index)
+        return index
+
     def unbatched(self) -> "Composition":
         return self.replace(levels=tuple(level.replace(batch=1) for level in self))
 
@@ -246,13 +257,27 @@ class Composition(Node):
         return tuple(moved[::-1]), tuple(samples[::-1])
 
 
+def clamping(index: int) -> str:
+    return (
+        f"The domain of levels[{index}] changes that level's input at the answer, so the answer is "
+        "not F's. A domain is for keeping noisy estimates in range: move its limit past the true "
+        "value. If the limit is meant to be part of F, write it into the level's function."
+    )
+
+
 def chain_rule(linears: Sequence[Linear]) -> Tree:
     """The sampled gradient: the product of the Jacobians, summed over levels that read x."""
-    cotangent, parts = jnp.ones_like(linears[-1].value), []
+    return backward(linears)[1]
+
+
+def backward(linears: Sequence[Linear]) -> tuple[tuple[Tree, ...], Tree]:
+    """The derivative of F in each level's value, and the gradient."""
+    cotangent, cotangents, parts = jnp.ones_like(linears[-1].value), [], []
     for linear in reversed(linears):
+        cotangents.append(cotangent)
         if linear.weight is not None:
             cotangent = jax.tree.map(operator.mul, cotangent, linear.weight)
         direct, cotangent = linear.pull(cotangent)
         cotangent = materialise(cotangent)
         parts.append(direct)
-    return functools.reduce(trees.add, parts)
+    return tuple(cotangents[::-1]), functools.reduce(trees.add, parts)

@@ -154,7 +154,8 @@ def oracle(fn: Oracle, sampler: Source = None, *, domain: Domain = None) -> Leve
         linear = trees.zeros(sampled)
         for name, argument in (("params", params), ("y", y)):
             if (part := getattr(jacobian, name)) is not None:
-                linear = trees.add(linear, _multiply(part, argument, sampled, name))
+                moved = trees.sub(argument, jax.lax.stop_gradient(argument))
+                linear = trees.add(linear, _multiply(part, moved, sampled, name))
         return _with_derivative_of(sampled, trees.cast(linear, sampled))
 
     return level(value if callable(fn) else fn, sampler, domain=domain)
@@ -167,11 +168,11 @@ def push(pull: Callable[[Tree], Tree], value: Tree, *tangents: Tree) -> Tree:
 
 @jax.custom_jvp
 def _with_derivative_of(value: Tree, linear: Tree) -> Tree:
-    """`value`, differentiated as `linear` is. One autodiff path then serves every level."""
+    """`value`, with `linear`'s derivative added. One autodiff path then serves every level."""
     return value
 
 
-_with_derivative_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+_with_derivative_of.defjvp(lambda primals, tangents: (primals[0], trees.add(*tangents)))
 
 
 def _unpack(fn: Oracle, params: Tree, y: Tree, sample: Tree) -> tuple[Tree, Jacobian]:

@@ -9,18 +9,16 @@ from jax.flatten_util import ravel_pytree
 from nasajax._core.estimator import Estimate, Estimator
 from nasajax._core.refinement import Pause, Refinement, Review
 from nasajax._core.schedule import Clock
-from nasajax._curvature.equilibration import Equilibration, Sweep
+from nasajax._curvature.descent import DENSE
+from nasajax._curvature.equilibration import Equilibration, Sweep, affordable
 from nasajax._curvature.low_rank import LowRank
 from nasajax._curvature.model import Objective
 from nasajax._jax import trees
 from nasajax._jax.trees import Tree
 from nasajax._levels.composition import Composition
 from nasajax._levels.replay import replayable
-from nasajax._refinements.newton import DENSE
 from nasajax._support import checks
 from nasajax.sets._base import Everything, Set
-
-_ROOM = 2**22  # For the entries of the stiff directions, and again for those of the random probes.
 
 
 class Metric(Refinement):
@@ -42,9 +40,7 @@ class Metric(Refinement):
         size, free = trees.size(x), type(region) is Everything
         if size <= self.min_size or not replayable(levels):
             return None
-        # One direction is followed in any case, as its curvature sets beta.
-        rank = max(1, min(self.rank * free, 16, _ROOM // size, size // 2))
-        return self.replace(rank=rank, free=free)
+        return self.replace(rank=affordable(self.rank * free, size), free=free)
 
     def start(self, x: Tree, estimate: Estimate) -> LowRank:
         basis = jax.tree.map(lambda a: jnp.zeros((self.rank, *a.shape), a.dtype), x)
@@ -71,7 +67,7 @@ class Metric(Refinement):
         assert isinstance(old, LowRank)
         steps = jnp.clip(past.steps // 64, 8, past.steps)
         objective = Objective(past, pause.region, pause.set_state, unflatten).on(steps)
-        learner = Equilibration(objective, x, min(max(_ROOM // len(x), 3), 8), self.free)
+        learner = Equilibration(objective, x, self.free)
         known = flat(old.scales), jax.vmap(flat)(old.basis), old.shrink**-2, memory, 0 * memory
         s = learner.run(Sweep(*known, changed=pause.wanted & ~pause.last, number=jnp.int32(0)))
 

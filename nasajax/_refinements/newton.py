@@ -9,7 +9,7 @@ from nasajax._core.estimator import Estimate, Estimator
 from nasajax._core.refinement import Fit, Pause, Refinement, Review
 from nasajax._curvature import model as models
 from nasajax._curvature.axes import lengths
-from nasajax._curvature.descent import SIGNIFICANT, Descent, Memory
+from nasajax._curvature.descent import DENSE, SIGNIFICANT, Descent, Memory
 from nasajax._jax import trees
 from nasajax._jax.loops import choose
 from nasajax._jax.trees import Tree
@@ -18,7 +18,6 @@ from nasajax._levels.replay import replayable
 from nasajax._support import checks
 from nasajax.sets._base import Set
 
-DENSE = 256  # The most parameters for which a dense metric is worth its cost.
 _LEAST_ROWS = 8  # For each parameter. Fewer leave the curvature singular, and are overfitted.
 _TINY = 32  # Up to this many parameters it is cheap to try even so, as one draw may be a vector.
 
@@ -40,8 +39,7 @@ class Newton(Refinement):
         return self if trees.size(x) <= self.max_size and replayable(levels) else None
 
     def first_memory(self, x: Tree) -> Memory:
-        flat = ravel_pytree(x)[0]
-        return Memory(models.blank(flat), jnp.stack([flat, flat]), jnp.full(2, jnp.inf, flat.dtype))
+        return Memory.blank(ravel_pytree(x)[0])
 
     def review(self, memory: Memory, pause: Pause) -> tuple[Review, Memory]:
         (start, unflatten), past = ravel_pytree(pause.x), pause.past
@@ -53,7 +51,8 @@ class Newton(Refinement):
         objective = models.Objective(past, region, set_state, unflatten).on(steps)
         ample = steps >= least
         wanted = pause.wanted & (ample | (start.size <= _TINY))
-        found = Descent(objective, memory, pause.last, ample).run(start, wanted)
+        descent = Descent(objective, memory, pause.last, ample)
+        found = descent.run(descent.start(start), wanted)
 
         here, model, plan = found.here, found.model, found.plan
         noise, jump = lengths(jnp.stack([model.error, plan.target - start]))
@@ -64,14 +63,13 @@ class Newton(Refinement):
         # An F with no minimum ends at the edge of overflow, where no step is taken either.
         stationary = sound & (plan.gain <= SIGNIFICANT * plan.noise)
         stationary &= jnp.isfinite(1e6 * (plan.noise + here.height))
-        fit = Fit(
-            unflatten(here.x), Estimate.of(here.w, unflatten(here.gradient)), sound, stationary
-        )
+        estimate = Estimate.of(here.w, unflatten(here.gradient))
+        fit = Fit(unflatten(here.x), estimate, sound, stationary, here.clamped, found.runaway)
         learned = (
             sound & ample & jnp.isfinite(jnp.sum(0 * model.axes.rows * model.axes.dual) + noise)
         )
         # The first point that is reviewed is kept for good.
-        points, heights = jnp.stack([here.x, start]), jnp.stack([here.height, found.first])
+        points, heights = jnp.stack([here.x, start]), jnp.stack([here.height, found.first.height])
         noted = jnp.stack([learned, sound & (memory.heights[1] == jnp.inf)])
         memory = Memory(
             choose(learned, model, memory.model),

@@ -26,6 +26,8 @@ class Status(enum.IntEnum):
     NON_FINITE = 4
     BAD_SETTING = 5  # A traced or scheduled setting was out of range, or the set was empty.
     BAD_INDEX = 6  # A per-item level was asked for an item that it does not have.
+    BAD_DOMAIN = 7  # A level's `domain` changes its input at the answer.
+    UNBOUNDED = 8  # F falls without end.
 
 
 class Health(NamedTuple):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nasajax._certify import intervals
+from nasajax._certify import bootstrap
 from nasajax._core.guard import commit, finite, tables, with_values
 from nasajax._core.iteration import Inputs, Iterate, Iteration
 from nasajax._core.schedule import Clock
@@ -28,7 +28,6 @@ class State(NamedTuple):
     iterate: Iterate
     health: Health
     kept: Tree  # The output rule's.
-    reference: jax.Array  # The stationarity that `tol` is a fraction of; 0 until it is needed.
     memories: dict[str, Tree]  # What the refinements' reviews have learned, by name.
     copies: "State | None" = None  # The bootstrap's, stacked.
 
@@ -66,10 +65,10 @@ class Row(NamedTuple):
 class Loop(Node):
     """An iteration, with its output rule and its recorder."""
 
-    static = ("block", "bootstrap", "fusable")
+    static = ("block", "copied", "fusable")
 
-    def __init__(self, iteration: Iteration, output: Last, params: Tree, bootstrap: bool) -> None:
-        self.iteration, self.output, self.bootstrap = iteration, output, bootstrap
+    def __init__(self, iteration: Iteration, output: Last, params: Tree, copied: bool) -> None:
+        self.iteration, self.output, self.copied = iteration, output, copied
         self.recorder = Recorder()
         self.fusable = fusion.enabled() and sharding.single_device(iteration, params)
         # A block runs to its end, masked, so costly steps get short blocks.
@@ -86,18 +85,16 @@ class Loop(Node):
 @jax.jit
 def start(loop: Loop, params: Tree) -> State:
     iterate = loop.iteration.start(params)
-    zero = jnp.zeros_like(iterate.estimate.objective)
     state = State(
         iterate,
         health.start(iterate),
         loop.iteration.placed(loop.output.start(iterate), params),
-        zero,
         {one.name: one.first_memory(iterate.params) for one in loop.iteration.reviewers},
     )
-    if not loop.bootstrap:
+    if not loop.copied:
         return state
     copy = state._replace(memories={})
-    return state._replace(copies=jax.vmap(lambda: copy, axis_size=2 * intervals.PAIRS)())
+    return state._replace(copies=jax.vmap(lambda: copy, axis_size=2 * bootstrap.PAIRS)())
 
 
 @jax.jit
@@ -189,13 +186,13 @@ def advance(loop: Loop, key: jax.Array, run: Run, until: Count) -> Run:
         rows = Row(inputs, prepared, wanted, due)
 
         def copy(number: jax.Array, state: State) -> State:
-            jittered = inputs._replace(jitter=intervals.jitter(number, inputs.spare))
+            jittered = inputs._replace(jitter=bootstrap.jitter(number, inputs.spare))
             quiet = loop.replace(recorder=Recorder())
             return _block(quiet, state, rows._replace(inputs=jittered), index < 0)[0]
 
         if state.copies is not None:
             state = state._replace(
-                copies=jax.vmap(copy)(jnp.arange(2 * intervals.PAIRS), state.copies)
+                copies=jax.vmap(copy)(jnp.arange(2 * bootstrap.PAIRS), state.copies)
             )
         state, entries = _block(loop, state, rows, index < 0)
         return state, jax.tree.map(lambda h, e: h.at[slots].set(e, mode="drop"), history, entries)

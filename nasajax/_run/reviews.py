@@ -15,7 +15,7 @@ import numpy as np
 from nasajax._core.refinement import Pause, Review
 from nasajax._core.schedule import Clock
 from nasajax._jax.loops import choose, repeat, run_by_run
-from nasajax._jax.trees import Count, Flag
+from nasajax._jax.trees import Count, Flag, Tree
 from nasajax._levels.replay import Replay
 from nasajax._run.health import Status
 from nasajax._run.loop import Loop, Run, State
@@ -27,6 +27,9 @@ _PAUSES = np.array([0, *32 * 4 ** np.arange(13), 2**31 - 1], np.int32)
 class Reviewed(NamedTuple):
     answer: Answer
     fitted: Flag  # Whether the answer is a review's.
+    memories: dict[str, Tree]  # With what the last review has learned.
+    clamped: Count  # A level whose `domain` changes its input at a fitted answer; or 0.
+    runaway: Flag  # Whether F seems to have no lower bound.
 
 
 _Carry = tuple[Run, Reviewed, Count, Flag]  # With the next stop, and whether there is one.
@@ -56,8 +59,13 @@ def _stop(run: Run, earliest: Count, until: Count) -> jax.Array:
 
 @jax.jit
 def _first(loop: Loop, run: Run, until: Count) -> tuple[Reviewed, Count]:
-    blank = Reviewed(loop.output.answer(run.state.kept, run.state.iterate), jnp.array(False))
-    return blank, _stop(run, run.done, until)
+    return unreviewed(loop, run), _stop(run, run.done, until)
+
+
+@jax.jit
+def unreviewed(loop: Loop, run: Run) -> Reviewed:
+    no = jnp.array(False)
+    return Reviewed(loop.final(run.state), no, run.state.memories, jnp.int32(0), no)
 
 
 @jax.jit
@@ -73,7 +81,7 @@ def _review(loop: Loop, key: jax.Array, run: Run, stop: Count, until: Count) -> 
     last = alive & (stop == until) & (taken > 0) & (not loop.output.on_path)
     past = Replay(iteration.levels, key, iteration.estimator.draws, iteration.warm_up + taken)
     clock = iteration.steered(old, iteration.clock(iteration.warm_up + taken))
-    reviewed = Reviewed(loop.final(state), jnp.array(False))
+    reviewed = unreviewed(loop, run)
     x = old.params if loop.output.on_path else reviewed.answer.params
     pause = Pause(x, past, iteration.region, old.set_state, clock, going | last, last)
 
@@ -83,7 +91,9 @@ def _review(loop: Loop, key: jax.Array, run: Run, stop: Count, until: Count) -> 
         restart = going & review.restart & ~thrown
         if (fit := review.fit) is not None:
             answer = Answer(fit.x, fit.estimate.objective, fit.estimate.gradient)
-            reviewed = choose(fit.sound & last, Reviewed(answer, jnp.array(True)), reviewed)
+            flags = jnp.asarray(fit.clamped, jnp.int32), jnp.asarray(fit.runaway)
+            new = Reviewed(answer, jnp.array(True), reviewed.memories | {one.name: learned}, *flags)
+            reviewed = choose(fit.sound & last, new, reviewed)
             restart |= thrown & fit.stationary
         state = choose(restart, _restarted(loop, state, review, clock), state)
         state = state._replace(memories=state.memories | {one.name: choose(going, learned, memory)})

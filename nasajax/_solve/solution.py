@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nasajax._jax import trees
+from nasajax._jax.deferred import Deferred
 from nasajax._jax.trees import Array, Scalar, Tree
 from nasajax._run.health import Status
 from nasajax._run.loop import State
@@ -20,11 +21,17 @@ from nasajax._support.counter import Counter
 class Solution:
     """A run's result. It is a pytree, so under `vmap` or `sweep` every field gains leading axes.
 
+    `objective`, `excess` and `settled` take passes over samples, which are made when the field is
+    first read, or when the whole solution leaves `jit` or a sweep.
+
     Attributes:
       params: the answer, by the rule of `output`. NaN if the run failed; `state.params` is then
         the last good point.
-      objective: the running estimate of F, by the same rule. After Newton's correction it is F
-        on the run's samples.
+      objective: F at `params`, from whole tables or from samples that the run has not seen.
+      excess: an estimate of F at `params` less the nearest minimum of F. It is infinite if F seems
+        to have no lower bound, and NaN where none can be given.
+      settled: whether that excess is about what sampling noise alone would leave after these
+        steps, or a tolerance was met.
       gradient: the estimate z at the random iterate, or else at the last. After Newton's
         correction it is the gradient on the run's samples.
       status: a `Status`, as an array.
@@ -33,16 +40,19 @@ class Solution:
       state: pass it to `solve` to carry on.
       interval, objective_interval: with `confidence`, `(lower, upper)` for the optimal
         parameters and for the optimal value.
-      stationarity: with `tol`, the stationarity of `params` as a fraction of the start's.
-      gap: with `tol`, the Frank-Wolfe gap, which bounds F - min F if F is convex. It is infinite
-        on an unbounded set.
-      exact: with `tol`, whether `objective`, `gradient`, `stationarity` and `gap` come from whole
-        tables. If not, they come from fresh samples, and the last two are upper bounds.
-      passes: with `tol`, the gradients that the finish took, counted in whole tables.
+      stationarity: with a tolerance, what `tol` is compared with: the distance to the minimum, as
+        a fraction of the distance by which one step's samples would miss it.
+      gap: with a tolerance, the Frank-Wolfe gap, which bounds F - min F if F is convex. It is
+        infinite on an unbounded set.
+      exact: with a tolerance, whether the figures come from whole tables. If not, they come from
+        fresh samples, and `stationarity` is an upper bound.
+      passes: with a tolerance, the gradients that the finish took, counted in whole tables.
     """
 
     params: Tree
     objective: jax.Array
+    excess: jax.Array
+    settled: jax.Array
     gradient: Tree
     status: jax.Array
     steps: jax.Array
@@ -58,9 +68,17 @@ class Solution:
     passes: jax.Array | None = None
     check_draws: jax.Array | None = None
 
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        return value.value if isinstance(value, Deferred) else value
+
+    def _with(self, **changes: Any) -> "Solution":
+        """Unlike `dataclasses.replace`, it leaves deferred fields so."""
+        return Solution(**vars(self) | changes)
+
     @property
     def ok(self) -> jax.Array:
-        """False if the run diverged, turned non-finite or had a bad setting or index."""
+        """False if the run failed, and `params` is NaN."""
         return self.status < Status.DIVERGED
 
     @property
@@ -91,11 +109,13 @@ class Solution:
         return _counted(self.state.iterate.set_state) + 0 * self.samples
 
     def __repr__(self) -> str:
-        if trees.traced(self) or not isinstance(self.status, jax.Array | np.ndarray | np.generic):
+        known = isinstance(self.status, jax.Array | np.ndarray | np.generic)
+        if not known or trees.traced(self.status, self.params):
             return f"Solution(params={self.params!r}, ...)"
         if np.ndim(self.status):
             codes, counts = np.unique(self.status, return_counts=True)
             tally = ", ".join(f"{n} {_words(code)}" for code, n in zip(codes, counts, strict=True))
+            tally += f"; {np.sum(self.settled)} settled"
             return f"Solutions of shape {np.shape(self.status)}: {tally}. nasajax.table lists them."
         rows = "\n".join(f"  {name:<13}{text}" for name, text in self._rows())
         costs = f"{self.steps:,} steps, {self.samples:,} samples"
@@ -108,31 +128,53 @@ class Solution:
         )
         if self.objective_interval is not None:
             yield "  interval", "{:.5g} to {:.5g}".format(*self.objective_interval)
+        if np.isfinite(self.excess):
+            yield "excess", f"about {self.excess:.2g} above the nearest minimum"
         yield "params", _brief(self.params)
         if self.interval is not None and hasattr(self.params, "shape"):
             yield from zip(("  lower", "  upper"), map(_brief, self.interval), strict=True)
         if self.stationarity is not None and self.gap is not None:
             bound = "" if self.exact else "at most "
-            yield "stationarity", f"{bound}{self.stationarity:.2g} of the start's"
+            yield "stationarity", f"{bound}{self.stationarity:.2g}"
             if np.isfinite(self.gap):
-                yield "gap", f"{bound}{self.gap:.2g}"
+                yield "gap", f"{self.gap:.2g}"
         if self.passes:
             yield "finish", f"{self.passes:,.1f} passes over the data"
         if self.oracle_calls:
             yield "lmo calls", f"{self.oracle_calls:,}"
         if self.skipped:
             yield "skipped", f"{self.skipped:,} steps that met NaN or infinity"
+        yield "next", self._advice()
+
+    def _advice(self) -> str:
+        if not self.ok:
+            return ADVICE[int(self.status)]
+        if self.status == Status.CONVERGED:
+            return "Nothing: the tolerance is met."
+        if np.isinf(self.excess):
+            return ADVICE[Status.UNBOUNDED]
         if self.status == Status.NOT_CONVERGED:
-            yield "next", _STALLED if self.exact else _MORE
-        if self.status == Status.COMPLETED:
-            yield "next", "Stationarity was not checked. Pass tol= to have it certified."
-        if int(self.status) in ADVICE:
-            yield "next", ADVICE[int(self.status)]
+            return _STALLED if self.exact else _MORE
+        if np.isnan(self.excess):
+            return "The excess is not known for this problem. Compare with a longer run."
+        return _SETTLED if self.settled else _UNSETTLED
 
 
-_MORE = "Take more steps, by passing state=, or raise tol. Half the tol takes four times the steps."
+_SETTLED = (
+    "Settled: what is left is sampling noise or rounding. More steps help only slowly, as ten "
+    "times as many leave a tenth of the noise."
+)
+_UNSETTLED = (
+    "Not settled: the excess is well above what sampling noise leaves, so more steps should help. "
+    "Pass state= to take them. If they do not, leave the method unset, or F may have no minimum."
+)
+_MORE = (
+    "Take more steps, by passing state=, or loosen the tolerance. Half the tol takes four times "
+    "the steps, and half the atol twice."
+)
 _STALLED = (
-    "Raise tol or steps, or work in float64 (jax_enable_x64). At a kink of F, no tol can be met."
+    "Loosen the tolerance, or work in float64 (jax_enable_x64). At a kink of F a tight one cannot "
+    "be met, and none can if F has no minimum, as between separated classes."
 )
 ADVICE: dict[int, str] = {
     Status.DIVERGED: (
@@ -147,6 +189,11 @@ ADVICE: dict[int, str] = {
         "constraint's set is not empty and that its project or lmo returns finite points."
     ),
     Status.BAD_INDEX: "The ids in y(ids) must run from 0 to one less than per_item's items.",
+    Status.BAD_DOMAIN: "A level's domain changes its input at the answer. Move the domain's limit.",
+    Status.UNBOUNDED: (
+        "F is unbounded below on the samples drawn, so it has no minimum. Add a constraint or a "
+        "penalty, or check F's sign. If the run was short, more steps may find a bound."
+    ),
 }
 
 

@@ -1,6 +1,5 @@
 """`solve`: checks a call, runs it, and reports how it went."""
 
-import dataclasses
 import warnings
 from collections.abc import Sequence
 
@@ -9,12 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from nasajax._certify import intervals
+from nasajax._certify import bootstrap, derivatives, intervals, quality
+from nasajax._certify.subject import Subject
+from nasajax._certify.tolerance import Tolerance
 from nasajax._checkpoints.folder import Path
+from nasajax._core.iteration import Iteration
+from nasajax._curvature.descent import DENSE
 from nasajax._jax import sharding, trees
+from nasajax._jax.deferred import Deferred
 from nasajax._jax.trees import Scalar, Tree
 from nasajax._levels.binding import bind
+from nasajax._levels.composition import Composition, clamping
 from nasajax._levels.level import Levels
+from nasajax._levels.replay import replayable
+from nasajax._levels.survey import finite
 from nasajax._methods.linasa import linasa
 from nasajax._methods.method import Method, as_method
 from nasajax._methods.optimizer import OptimizerStep
@@ -22,13 +29,19 @@ from nasajax._run import history
 from nasajax._run.health import Status
 from nasajax._run.loop import Loop, State, first_snapshot, start
 from nasajax._run.outputs import output_rule
-from nasajax._run.stopping import Tolerance
 from nasajax._solve import driver
+from nasajax._solve.outcome import Outcome, judged
 from nasajax._solve.saving import folder_for
 from nasajax._solve.solution import ADVICE, SettingError, Solution, SolveError
 from nasajax._support import checks, progress_bar
-from nasajax.sets._icg import bind_constraint
+from nasajax.sets._icg import bind_constraint, projecting
 from nasajax.sets._product import Constraint
+
+_SAMPLES = 2**14  # The steps' worth that give a derivative, where their number is traced.
+_PER_ITEM = (
+    "tol and confidence do not cover per-item levels. Record an exact metric with record=, or "
+    "sweep over seeds and use nasajax.seed_interval."
+)
 
 
 @sharding.automatically
@@ -44,6 +57,7 @@ def solve(
     model_state: Tree = None,
     output: str = "average",
     tol: float | None = None,
+    atol: float | None = None,
     confidence: float | None = None,
     record: history.Record = "objective",
     every: int | None = None,
@@ -53,6 +67,9 @@ def solve(
     progress: bool = True,
 ) -> Solution:
     """Minimises the nested expectation that `levels` describe.
+
+    The solution's `params` and `objective` can be differentiated, in anything that the levels or
+    the constraint close over.
 
     Args:
       levels: a list, innermost first, of `level(...)` or of functions `(params, y, key) -> (G, J)`.
@@ -67,8 +84,10 @@ def solve(
       model_state: the first state, such as batch statistics, for levels that take `state`.
       output: "average", weighted toward later steps and then corrected by the method's
         refinements; "last"; or the theorems' "random" iterate.
-      tol: stop once the stationarity is this fraction of the start's, and say in the status
-        whether it was. Where all data are tables, exact passes over them finish the run.
+      tol: stop once the answer is within this fraction of the distance by which one step's
+        samples would miss the minimum, and say in the status whether it is. Where all data are
+        tables, exact passes over them finish the run.
+      atol: the same, once F is within this of the minimum, in F's units. Either one will do.
       confidence: a coverage such as 0.95, to fill `interval` and `objective_interval`.
       record: the fields of `Snapshot` to keep in the history, or a function of a `Snapshot`.
       every: the steps between entries of the history. By default there are up to 100 entries.
@@ -79,8 +98,8 @@ def solve(
       progress: whether a plain call that lasts over two seconds shows a bar.
 
     Raises:
-      SolveError: if the run diverges or turns non-finite. Under `jit`, `vmap` or `sweep` nothing
-        can be raised, so `status` says so, and `params` is NaN.
+      SolveError: if the run fails, or F has no lower bound. Under `jit`, `vmap` or `sweep`
+        nothing can be raised, so `status` says so, and `params` is NaN.
     """
     given, key = checks.parameters(params), checks.random_key(key)
     params = sharding.automatic(given)
@@ -89,55 +108,94 @@ def solve(
     region = bind_constraint(constraint, params)
     method = as_method(linasa() if method is None else method)
     method = method if optimizer is None else method.with_optimizer(optimizer)
-    bound = bind(levels, params, method.batch_for(total), None, model_state, tol is not None)
+    precise = tol is not None or atol is not None
+    bound = bind(levels, params, method.batch_for(total), None, model_state, precise)
     iteration = method.bind(bound, params, region, total)
-    if bound.itemised and (tol is not None or confidence is not None):
-        raise ValueError(
-            "tol and confidence do not cover per-item levels. Record an exact metric with "
-            "record=, or sweep over seeds and use nasajax.seed_interval."
-        )
-    early_finish = not isinstance(method.step, OptimizerStep)
-    goal = None if tol is None else Tolerance(checks.positive(tol, "tol"), early_finish)
-    quantile = None if confidence is None else intervals.t_quantile(confidence, intervals.PAIRS)
-    if confidence is not None and bound.consumed:
-        raise ValueError(
-            "confidence replays each sample, which an iterator cannot do. Stream the table itself."
-        )
-    dependent = bound.markov or not method.estimator.independent
-    if confidence is not None and (dependent or output == "random"):
-        raise ValueError(
-            "confidence needs independent samples at each step, which Markov data and "
-            "nested_spider lack, and an output other than 'random'. "
-            "Sweep over seeds and use nasajax.seed_interval."
-        )
+    by_optimizer = isinstance(method.step, OptimizerStep)
+    goal = _goal(tol, atol, bound, by_optimizer)
+    quantile, copied = _confidence(confidence, iteration, params, output)
 
-    loop = Loop(iteration, output_rule(output, iteration), params, bootstrap=confidence is not None)
+    loop = Loop(iteration, output_rule(output, iteration), params, copied)
     if state is not None:
         state = _resumable(state, start.eval_shape(loop, params), total)
     marks, length = history.marks(total, every, at)
     loop.recorder = history.Recorder(record, marks, lambda: first_snapshot.eval_shape(loop, params))
 
-    call = loop, params, key, total, state, goal, quantile
+    # The run is never differentiated. Its answer is, once it has one.
+    call = trees.held((loop, params, key, total, state, goal, quantile))
     plain = not (trees.traced(call) or trees.tracing())
     if checkpoint is not None and (not plain or bound.consumed or jax.process_count() > 1):
         raise ValueError(
             "checkpoint needs a plain call on one host, outside jit, vmap and sweep, which has its "
             "own. It cannot save an iterator's place either: stream the table itself."
         )
-    if not plain:
-        if sharding.explicit_mesh(call) is not None:
-            raise ValueError(
-                "Under jit or sweep, solve needs a mesh with automatic axes. Call it plainly, or "
-                "pass axis_types=(jax.sharding.AxisType.Auto, ...) to jax.make_mesh."
-            )
-        return _trimmed(driver.in_one_go(*call), length)
-    with (
-        folder_for(checkpoint, *call[:6]) as folder,
-        progress_bar.bar(int(total), "step", progress) as report,
-    ):
-        solution = _trimmed(driver.in_parts(report, folder, *jax.device_put(call)), length)
-    _report(solution)
-    return dataclasses.replace(solution, params=sharding.placed_like(solution.params, given))
+    if plain:
+        with (
+            folder_for(checkpoint, *call[:6]) as folder,
+            progress_bar.bar(int(total), "step", progress) as report,
+        ):
+            outcome = driver.in_parts(report, folder, *(call := jax.device_put(call)))
+    elif sharding.explicit_mesh(call) is None:
+        outcome = driver.in_one_go(*call)
+    else:
+        raise ValueError(
+            "Under jit or sweep, solve needs a mesh with automatic axes. Call it plainly, or "
+            "pass axis_types=(jax.sharding.AxisType.Auto, ...) to jax.make_mesh."
+        )
+    subject = outcome.findings.subject(call[0], key)
+    solution = judged(_trimmed(outcome.solution, length), subject, by_optimizer)
+    if plain:
+        solution = solution._with(params=sharding.placed_like(solution.params, given))
+        _report(solution, outcome, subject)
+    if not trees.traced(bound, region):
+        return solution
+    samples = _SAMPLES if traced else min(int(total) + iteration.warm_up, 2**28)
+    samples = 2**31 - 1 if goal is not None and finite(bound) else max(samples, _SAMPLES // 4)
+    return _differentiable(solution, subject.replace(levels=bound, region=region), samples)
+
+
+def _goal(
+    tol: float | None, atol: float | None, levels: Composition, by_optimizer: bool
+) -> Tolerance | None:
+    if tol is None and atol is None:
+        return None
+    if levels.itemised:
+        raise ValueError(_PER_ITEM)
+    given = ((tol, "tol"), (atol, "atol"))
+    relative, absolute = (v if v is None else checks.positive(v, name) for v, name in given)
+    return Tolerance(relative, absolute, early_finish=not by_optimizer)
+
+
+def _confidence(
+    confidence: float | None, iteration: Iteration, params: Tree, output: str
+) -> tuple[float | None, bool]:
+    """The quantile, and whether the run needs the bootstrap's copies."""
+    levels, region = iteration.levels, projecting(iteration.region)
+    if confidence is None:
+        return None, False
+    if levels.itemised:
+        raise ValueError(_PER_ITEM)
+    if levels.consumed:
+        raise ValueError(
+            "confidence replays each sample, which an iterator cannot do. Stream the table itself."
+        )
+    if replayable(levels) and trees.size(params) <= DENSE and not region.costly:
+        return intervals.t_quantile(confidence, np.inf), False
+    if levels.markov or not iteration.estimator.independent or output == "random":
+        raise ValueError(
+            "confidence needs independent samples at each step here, which Markov data and "
+            "nested_spider lack, and an output other than 'random'. "
+            "Sweep over seeds and use nasajax.seed_interval."
+        )
+    return intervals.t_quantile(confidence, bootstrap.PAIRS), True
+
+
+def _differentiable(solution: Solution, subject: Subject, samples: int) -> Solution:
+    """Each field gets its derivative when it is read, so that one that has none stops no other."""
+    return solution._with(
+        params=Deferred(lambda: derivatives.of_answer(samples, subject, solution.params)),
+        objective=Deferred(lambda: derivatives.of_value(samples, subject, solution.objective)),
+    )
 
 
 def _trimmed(solution: Solution, length: int) -> Solution:
@@ -149,7 +207,7 @@ def _trimmed(solution: Solution, length: int) -> Solution:
     if length == len(marks):
         return solution
     entries = jax.device_put(jax.tree.map(lambda column: column[:length], entries))
-    return dataclasses.replace(solution, history=entries)
+    return solution._with(history=entries)
 
 
 def _resumable(state: object, expected: State, steps: Scalar) -> State:
@@ -166,8 +224,15 @@ def _resumable(state: object, expected: State, steps: Scalar) -> State:
     return trees.cast(state, expected)
 
 
-def _report(solution: Solution) -> None:
+def _report(solution: Solution, outcome: Outcome, subject: Subject) -> None:
     status = Status(int(solution.status))
+    clamped = outcome.clamped if status == Status.BAD_DOMAIN else 0
+    if status == Status.COMPLETED and outcome.near_limit:
+        clamped = quality.objective(subject)[1]
+    if clamped:
+        raise SettingError(clamping(int(clamped)), solution)
+    if status == Status.UNBOUNDED:
+        raise SolveError(ADVICE[status], solution)
     if status >= Status.DIVERGED:
         what = {
             Status.DIVERGED: "diverged",

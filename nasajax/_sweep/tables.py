@@ -27,7 +27,7 @@ def table(result: Tree, /, **axes: Axis) -> "pd.DataFrame":
         nj.table(grid, beta=betas).groupby("beta").mean()
 
     Args:
-      result: what `sweep` returned. A `Solution` gives its status, objective, counts and params.
+      result: what `sweep` returned. A `Solution` gives its status, quality, counts and params.
       **axes: the axes given to `sweep`, in its order, as labels. With "seed", the index.
     """
     import pandas as pd  # Slow to import, and needed nowhere else.
@@ -71,7 +71,7 @@ def _summary(node: object) -> object:
     if not isinstance(node, Solution):
         return node
     status = np.array([member.name.lower() for member in Status])[np.asarray(node.status)]
-    fields = ("objective", "steps", "samples", "skipped", "params")
+    fields = ("objective", "excess", "settled", "steps", "samples", "skipped", "params")
     return collections.OrderedDict(status=status, **{name: getattr(node, name) for name in fields})
 
 

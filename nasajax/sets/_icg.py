@@ -135,6 +135,13 @@ def icg(
     )
 
 
+def projecting(region: Set) -> Set:
+    """The same set, with projections in place of ICG wherever there are any."""
+    if isinstance(region, Product):
+        return region.of([projecting(part) for part in region.parts])
+    return region.region if isinstance(region, ICG) and region.projects else region
+
+
 def bind_constraint(constraint: Constraint, x: Tree) -> Set:
     """Any constraint, ready for a run: bound to `x`, with ICG for each part that cannot project."""
 

@@ -1,0 +1,88 @@
+"""F to second order about a point, by central differences along the axes of a metric.
+
+Differences serve where autodiff's second derivative is wrong or absent: at kinks, through
+`stop_gradient`, and for hand-written Jacobians.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from nasajax._curvature.axes import Axes, matmul
+from nasajax._curvature.model import Objective
+from nasajax._jax import trees
+from nasajax._jax.loops import choose
+from nasajax._jax.trees import Tree
+from nasajax._levels.composition import backward
+
+_MOST_RADII = 6
+
+
+class Local(NamedTuple):
+    w: tuple[Tree, ...]  # Each level's value.
+    cotangents: tuple[Tree, ...]  # The derivative of F in each.
+    gradient: jax.Array
+
+
+class Expansion(NamedTuple):
+    x: jax.Array
+    axes: Axes
+    radius: jax.Array
+    at: Local
+    along: Local  # The derivative of each part along each axis.
+
+    @property
+    def curvature(self) -> jax.Array:
+        """In the axes' coordinates, where it is near the identity unless F is flat."""
+        product = matmul(self.along.gradient, self.axes.rows.T)
+        return (product + product.T) / 2
+
+
+def around(x: jax.Array, axes: Axes, radius: jax.Array) -> jax.Array:
+    """A point on either side of x along each axis."""
+    return x + radius * jnp.concatenate([axes.rows, -axes.rows])
+
+
+def differences(values: Tree, radius: jax.Array) -> Tree:
+    """The derivatives along the axes, from values at the points `around` x."""
+    return jax.tree.map(lambda a: jnp.subtract(*jnp.split(a, 2)) / (2 * radius), values)
+
+
+def expand(objective: Objective, x: jax.Array, axes: Axes, radius: jax.Array) -> Expansion:
+    past = objective.past.replace(points=2 * len(x) + 1)
+
+    def local(x: jax.Array) -> Local:
+        linears = past.linearize(objective.unflatten(x))
+        cotangents, gradient = backward(linears)
+        w = tuple(level.admit(one.value) for level, one in zip(past.levels, linears, strict=True))
+        return Local(w, cotangents, ravel_pytree(gradient)[0])
+
+    found = jax.vmap(local)(jnp.concatenate([x[None], around(x, axes, radius)]))
+    sides = jax.tree.map(lambda a: a[1:], found)
+    return Expansion(x, axes, radius, trees.first(found), differences(sides, radius))
+
+
+def refine(objective: Objective, x: jax.Array, axes: Axes, radius: jax.Array) -> Expansion:
+    """Shrinks the radius for as long as the curvature settles down, as it does where F is smooth.
+
+    At a kink it would grow ragged, and the first radius, which many rows cross, is kept.
+    """
+    Carry = tuple[Expansion, Expansion, jax.Array, jax.Array, jax.Array]
+    close = jnp.finfo(x.dtype).eps ** 0.5
+
+    def narrower(carry: Carry) -> Carry:
+        best, last, before, number, _ = carry
+        new = expand(objective, x, axes, radius / 4.0**number)
+        change = jnp.max(jnp.abs(new.curvature - last.curvature))
+        # A radius that is too wide may overflow, which makes the next a first.
+        first = (number == 0) | ~jnp.isfinite(jnp.sum(last.curvature))
+        settling = ~first & (change < before / 3)
+        going = first | (((before == 0) | settling) & (change > close))
+        change = jnp.where(first, 0, change)
+        return choose(first | settling, new, best), new, change, number + 1, going
+
+    blank = trees.zeros(jax.eval_shape(lambda: expand(objective, x, axes, radius)))
+    carry = blank, blank, 0 * radius, jnp.int32(0), jnp.array(True)
+    return jax.lax.while_loop(lambda c: c[4] & (c[3] < _MOST_RADII), narrower, carry)[0]
