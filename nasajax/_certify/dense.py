@@ -19,22 +19,31 @@ class _Polish(Descent):
     target: Scalar | None
     share: float = 0.0  # Of the samples' noise, which is added to the target.
 
+    most_probes = 6
+
     def worthwhile(self, s: descent.Search) -> jax.Array:
-        blur = jnp.sum((jnp.finfo(s.here.x.dtype).eps * s.model.axes.stiffness * s.here.x) ** 2)
+        _, gain, _, noise = s.plan
+        blur = jnp.sum((jnp.finfo(gain.dtype).eps * s.model.axes.stiffness * s.here.x) ** 2)
+        # Near the end, steps that keep failing have met rounding or a kink.
+        hopeful = (s.misses < (2 if self.target is None else 8)) | (gain > noise)
         if self.target is not None:
-            return s.plan.gain > jnp.maximum(self.target + self.share * s.plan.noise, blur / 10)
-        unsure = (s.plan.gain > jnp.minimum(s.fallen / 5, s.plan.noise)) | self.steep(s)
-        # A failed step near the end says no more than that the gain is small.
-        unsure &= (s.since < 2) | (s.plan.gain > s.plan.noise / 10)
+            return hopeful & (gain > jnp.maximum(self.target + self.share * noise, blur / 10))
+        unsure = (hopeful & (gain > jnp.minimum(s.fallen / 5, noise))) | self.steep(s)
         # Heights on samples that change with x cannot be compared.
-        return unsure & (s.plan.gain > blur) & getattr(self.objective.past, "fixed", True)
+        return unsure & (gain > blur) & getattr(self.objective.past, "fixed", True)
+
+    def probe(self, s: descent.Search) -> descent.Search:
+        """The first probes are of a guessed length, so they are never the last."""
+        return (new := super().probe(s))._replace(stale=new.stale | (s.model.longest == jnp.inf))
 
     def stepped(self, s: descent.Search, *rest: jax.Array) -> descent.Search:
         """Where steps gain slowly, it measures the curvature again, on more samples."""
-        s = super().stepped(s, *rest)
-        slow = (s.since >= 4) & (s.probes == 0)
-        part = jnp.where(slow, jnp.minimum(4 * s.part, self.objective.past.steps), s.part)
-        return s._replace(probes=s.probes + slow, part=part)
+        new = super().stepped(s, *rest)
+        slow = (new.since >= 4) & (new.probes == 0)
+        part = jnp.where(slow, jnp.minimum(4 * new.part, self.objective.past.steps), new.part)
+        # A failed step shortens the axes, and the gain would then look smaller than it is.
+        stale = new.stale | (new.misses > s.misses) | (self.share > 0)
+        return new._replace(probes=new.probes + slow, part=part, stale=stale)
 
 
 class Dense(Search):
@@ -50,18 +59,19 @@ class Dense(Search):
         return s._replace(part=jnp.minimum(part, past.steps).astype(jnp.int32))
 
     def advance(self, state: descent.Search, target: Scalar | None) -> descent.Search:
-        return self._polish(Memory.blank(state.here.x), target).run(state)
+        polish = self._polish(Memory.blank(state.here.x), target)
+        return polish.run(state._replace(misses=0 * state.misses))
 
     def polish(self, state: descent.Search) -> descent.Search:
         """Descends until what is left is nothing beside the samples' noise."""
-        memory = Memory.blank(state.here.x)
-        return _Polish(self.objective, memory, True, True, 0.0, share=1e-8).run(state)
+        polish = _Polish(self.objective, Memory.blank(state.here.x), True, True, 0.0, share=1e-8)
+        return polish.run(state._replace(part=0 * state.part + self.objective.past.steps))
 
     def read(self, state: descent.Search) -> Reading:
         passes = (state.spent / self.objective.past.steps).astype(jnp.float32)
-        return Reading(
-            state.first, state.here, state.fallen, state.plan.bound, passes, state.runaway
-        )
+        near = ~self._polish(Memory.blank(state.here.x), None).steep(state)
+        found = state.first, state.here, state.fallen, state.plan.bound
+        return Reading(*found, passes, near, state.runaway)
 
     def lengths(self, state: descent.Search) -> jax.Array:
         return state.model.axes.stiffness**-2

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
-from nasajax._certify.expansion import Expansion, around, differences
+from nasajax._certify.expansion import Expansion, around
 from nasajax._certify.optimum import named, obstacle, optimum
 from nasajax._certify.response import Response, step_lengths
 from nasajax._certify.search import admitted, proximal
@@ -156,7 +156,7 @@ def _answer_tangent(
     def slopes(moved: Subject) -> jax.Array:
         survey = moved.survey(steps).replace(points=2 * len(x))
         heights = jax.vmap(lambda x: survey.values(objective.unflatten(x))[-1])
-        return differences(heights(around(x, axes, radius)), radius)
+        return jnp.subtract(*jnp.split(heights(around(x, axes, radius)), 2)) / (2 * radius)
 
     def projected(moved: Subject) -> jax.Array:
         return proximal(_objective(moved, steps), target, lengths, x)

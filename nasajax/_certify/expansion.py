@@ -18,6 +18,7 @@ from nasajax._jax.trees import Tree
 from nasajax._levels.composition import backward
 
 _MOST_RADII = 6
+_LOPSIDED = 100
 
 
 class Local(NamedTuple):
@@ -45,11 +46,6 @@ def around(x: jax.Array, axes: Axes, radius: jax.Array) -> jax.Array:
     return x + radius * jnp.concatenate([axes.rows, -axes.rows])
 
 
-def differences(values: Tree, radius: jax.Array) -> Tree:
-    """The derivatives along the axes, from values at the points `around` x."""
-    return jax.tree.map(lambda a: jnp.subtract(*jnp.split(a, 2)) / (2 * radius), values)
-
-
 def expand(objective: Objective, x: jax.Array, axes: Axes, radius: jax.Array) -> Expansion:
     past = objective.past.replace(points=2 * len(x) + 1)
 
@@ -60,8 +56,18 @@ def expand(objective: Objective, x: jax.Array, axes: Axes, radius: jax.Array) ->
         return Local(w, cotangents, ravel_pytree(gradient)[0])
 
     found = jax.vmap(local)(jnp.concatenate([x[None], around(x, axes, radius)]))
-    sides = jax.tree.map(lambda a: a[1:], found)
-    return Expansion(x, axes, radius, trees.first(found), differences(sides, radius))
+    at, size = trees.first(found), len(x)
+    changes = (found.gradient[1:] - at.gradient).reshape(2, size, size)
+    up, down = (jnp.abs(jnp.sum(side * axes.rows, 1)) for side in changes)
+    # Where F is flat on one side, as between separated classes, the other side's wall is no help.
+    only_up, only_down = ~(down < _LOPSIDED * up) & (up < jnp.inf), ~(up < _LOPSIDED * down)
+
+    def slope(a: jax.Array) -> jax.Array:
+        ahead, behind = ((a[1 : size + 1] - a[0]).T, (a[0] - a[size + 1 :]).T)
+        both = jnp.where(only_up, ahead, jnp.where(only_down, behind, (ahead + behind) / 2))
+        return both.T / radius
+
+    return Expansion(x, axes, radius, at, jax.tree.map(slope, found))
 
 
 def refine(objective: Objective, x: jax.Array, axes: Axes, radius: jax.Array) -> Expansion:

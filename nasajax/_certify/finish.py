@@ -80,7 +80,7 @@ def _advance(
     """With an `aim`, that is the target, and the certificate is left for another search to make."""
     search = kind(subject.objective(survey := subject.whole))
     state = search.advance(old.state, old.target / _MARGIN if aim is None else aim)
-    _, here, fallen, gain, passes, runaway = search.read(state)
+    _, here, fallen, gain, passes, _, runaway = search.read(state)
     last = search.read(old.state)
     gaining = (last.passes == 0) | (gain < last.gain / 2) | (fallen - last.fallen > gain / 10)
     going = gaining & (before + passes < most) & ~runaway & jnp.isfinite(here.height)

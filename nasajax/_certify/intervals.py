@@ -56,7 +56,7 @@ def sandwich(
     )
     least = 4 * ROWS_FOR_CURVATURE * len(fit.x) // max(past.rows_per_step, 1) + _SHORT_RUN // 8
     part = jnp.minimum(jnp.maximum(steps // -(-len(fit.x) // _LANES), least), steps)
-    expansion = expand(objective.on(part), fit.x, model.axes, model.radius)
+    expansion = expand(objective.on(part), fit.x, model.axes, model.radius / 2)
     noise = _of_run(objective.on(steps), expansion, past.steps)
     slopes, lengths = noise.covariance[:-1, :-1], step_lengths(objective, expansion)
 

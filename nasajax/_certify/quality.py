@@ -40,8 +40,9 @@ class Appraisal(NamedTuple):
 
 
 def is_settled(excess: jax.Array, floor: jax.Array, search: Search, state: Tree) -> jax.Array:
-    unseen = jnp.finfo(excess.dtype).eps * jnp.abs(search.read(state).here.height)
-    return (excess <= _SETTLED * floor + rounding(search, state) + unseen) & (excess < jnp.inf)
+    reading = search.read(state)
+    unseen = jnp.finfo(excess.dtype).eps * jnp.abs(reading.here.height) + rounding(search, state)
+    return (excess <= _SETTLED * floor * reading.near + unseen) & (excess < jnp.inf)
 
 
 def appraise(subject: Subject, survey: Survey, steps: jax.Array) -> Appraisal:

@@ -21,7 +21,7 @@ from nasajax._curvature.axes import lengths as norms
 from nasajax._curvature.axes import matmul
 from nasajax._curvature.model import Objective
 
-_FLAT = 0.1  # A curvature well under this, along an axis that should have 1, is none.
+_FLAT = 0.03  # A curvature well under this, along an axis that should have 1, is none.
 
 
 class Response(NamedTuple):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from nasajax._curvature.model import Objective, Point
-from nasajax._jax.trees import Scalar, Tree
+from nasajax._jax.trees import Flag, Scalar, Tree
 
 
 class Reading(NamedTuple):
@@ -17,6 +17,7 @@ class Reading(NamedTuple):
     fallen: jax.Array  # By how much F is lower here.
     gain: jax.Array  # By how much more it can fall, by the curvature.
     passes: jax.Array
+    near: Flag  # Whether it has come near enough for the noise here to be the minimum's.
     runaway: jax.Array  # Whether F seems to fall without end.
 
 
@@ -68,4 +69,6 @@ def proximal(
 def rounding(search: Search, state: Tree) -> jax.Array:
     """The excess that the rounding of x and of its gradient may leave."""
     x = search.read(state).here.x
-    return 100 * jnp.sum((jnp.finfo(x.dtype).eps * x) ** 2 / search.lengths(state))
+    # A projection that mixes the entries rounds each as it does the largest.
+    sizes = x if search.objective.region.separable else jnp.max(jnp.abs(x))
+    return 10 * jnp.sum((jnp.finfo(x.dtype).eps * sizes) ** 2 / search.lengths(state))

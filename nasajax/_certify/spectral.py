@@ -105,7 +105,7 @@ class Spectral(Search):
             self.objective.free & (jnp.abs(fall - by_slopes) < _blur(first)), by_slopes, fall
         )
         runaway = (here.height < 0) & (norm(here.x)[0] > FAR)
-        return Reading(first, here, jnp.maximum(fall, 0), gain, state.passes, runaway)
+        return Reading(first, here, jnp.maximum(fall, 0), gain, state.passes, True, runaway)
 
     def lengths(self, state: Progress) -> jax.Array:
         return state.metric.scales**2
@@ -135,7 +135,7 @@ class Spectral(Search):
         u = self._step(metric, x, point.gradient, 1)
         normal = (x - u) / metric.scales**2 - point.gradient
         gain = nearing(region, unflatten(x), unflatten(u), normal)
-        return _Rated(point, metric.energy(u - x) / 2 + jnp.maximum(gain, 0))
+        return _Rated(point, metric.energy(u - x) / 2 + gain)
 
     def _round(self, s: Progress, target: Scalar, steps: Scalar) -> Progress:
         old, new = s.best, self._rated(s.metric, self.objective.at(s.trial))

@@ -5,7 +5,7 @@ BFGS learns from each step tried, and a trust region holds the steps once one ha
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from nasajax._jax.trees import Flag
 
 DENSE = 256  # The most parameters for which a dense metric is worth its cost.
 SIGNIFICANT, _LEFT = 12, 0.05  # Over the noise, a gain worth a step at a pause, and at the end.
-_MOST_PASSES, _MOST_PROBES, _PASSES_PER_PROBE = 100, 3, 4
+_MOST_PASSES, _PASSES_PER_PROBE = 100, 4
 ROWS_FOR_CURVATURE = 32  # For each parameter, at least.
 # A search may cost this many passes, and this many rows more, which a short run needs.
 _BUDGET, _ALLOWANCE = 48, 2**18
@@ -49,6 +49,7 @@ class Search(NamedTuple):
     fallen: jax.Array  # By how much the steps have lowered F.
     passes: jax.Array
     probes: jax.Array  # The most that may yet come before the next pass.
+    misses: jax.Array  # The steps that have failed.
     since: jax.Array  # The passes since the last probe.
     back: jax.Array  # Which of the memory's points the next pass tries, from 1; or 0.
     held: jax.Array  # Whether `trust` holds the probes too.
@@ -69,6 +70,7 @@ class Descent:
     memory: Memory
     last: Flag  # If not, the search stops at once where x is about as good as the samples.
     ample: Flag  # Whether the samples are enough that their exact fit is no overfit.
+    most_probes: ClassVar[int] = 3  # In a row, while the curvature keeps changing.
 
     def run(self, search: Search, wanted: Flag = True) -> Search:
         past = self.objective.past
@@ -81,11 +83,11 @@ class Descent:
         def iterate(s: Search) -> Search:
             # Under `vmap` both sides of a branch run, so neither part reads samples out of turn.
             s = jax.lax.cond(s.probes == 0, self._try_step, lambda s: s, s)
-            s = jax.lax.cond(s.probes > 0, self._probe, lambda s: s, s)
+            s = jax.lax.cond(s.probes > 0, self.probe, lambda s: s, s)
             model, plan = models.plan(self.objective, s.here, s.model, s.part, s.stretch)
             s = s._replace(model=model, plan=plan)
             doubt = s.stale & ~self._useful(s)
-            return s._replace(probes=s.probes + doubt * _MOST_PROBES, held=s.held & ~doubt)
+            return s._replace(probes=s.probes + doubt * self.most_probes, held=s.held & ~doubt)
 
         return jax.lax.while_loop(going, iterate, search)
 
@@ -94,7 +96,7 @@ class Descent:
         here, plan = self.objective.blank(x), Plan(x, zero, zero, zero)
         least = -(-ROWS_FOR_CURVATURE * len(x) // max(past.rows_per_step, 1))
         part = jnp.clip(past.steps // 32, least, jnp.maximum(past.steps // 2, 1))
-        sizes, counts = (zero + jnp.inf, zero + 1, zero, zero), [jnp.int32(0)] * 4
+        sizes, counts = (zero + jnp.inf, zero + 1, zero, zero), [jnp.int32(0)] * 5
         return Search(here, here, self.memory.model, plan, part, *sizes, *counts, *[no] * 3)
 
     def _useful(self, s: Search) -> jax.Array:
@@ -110,7 +112,7 @@ class Descent:
         least = jnp.maximum(jnp.abs(s.here.height) / 8, s.plan.noise / 1000)
         return self.ample & (s.plan.gain > least)
 
-    def _probe(self, s: Search) -> Search:
+    def probe(self, s: Search) -> Search:
         model = s.model._replace(longest=jnp.where(s.held, s.trust / 30, s.model.longest))
         part, size = s.part * (s.probes > 0), len(s.here.x)
         model, changed = models.probe(self.objective, s.here, model, part, s.held)
@@ -143,7 +145,7 @@ class Descent:
         overfit &= (s.back == 1) & (original < 100 * jnp.abs(here.height))
         back = (worse + 2 * overfit).astype(s.back.dtype)
         due = (back == 0) & (~first | (finite & (unknown | self.last)))
-        probes = (due * _MOST_PROBES * (1 + unknown)).astype(s.probes.dtype)
+        probes = (due * self.most_probes * (1 + unknown)).astype(s.probes.dtype)
         s = s._replace(here=here, model=model, trust=trust, probes=probes, back=back)
         origin = choose(first, new, s.first)
         return s._replace(held=trust < jnp.inf, moved=s.moved | better, first=origin)
@@ -180,7 +182,8 @@ class Descent:
             trust=trust,
             fallen=s.fallen + jnp.where(taken, fall, 0),
             stretch=jnp.where(short, 2 * s.stretch, 1),
-            probes=(again * _MOST_PROBES).astype(s.probes.dtype),
+            probes=(again * self.most_probes).astype(s.probes.dtype),
+            misses=s.misses + ~taken,
             since=s.since + 1,
             held=(trust < jnp.inf) & far & (s.held | ~taken),
             stale=s.stale | (taken & far) | overdue,

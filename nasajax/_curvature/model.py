@@ -88,7 +88,9 @@ def first_units(
     size = jnp.maximum(jnp.abs(height), 1e-3 * jnp.max(jnp.abs(x) * pull))
     size = jnp.where(size > 0, size, jnp.max(pull))
     telling = (extent := lengths(x)) > 0.1 * size / jnp.max(pull)
-    return jnp.minimum(size / pull, jnp.where(telling, extent, jnp.inf)), jnp.sqrt(size), telling
+    # At a minimum the gradient is mere rounding, and says nothing of how far F is flat.
+    most = jnp.where(telling, extent, 1e6 * jnp.maximum(extent, 1))
+    return jnp.minimum(size / pull, most), jnp.sqrt(size), telling
 
 
 def guess(here: Point) -> tuple[Model, jax.Array]:

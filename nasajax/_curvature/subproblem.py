@@ -45,7 +45,7 @@ def nearing(region: Set, x: Tree, u: Tree, normal: jax.Array) -> jax.Array:
     start, end = ravel_pytree(x)[0], ravel_pytree(u)[0]
     gain = jnp.sum(normal * (end - start)) + region.penalty(x) - region.penalty(u)
     rounding = 8 * jnp.finfo(start.dtype).eps * jnp.sum(jnp.abs(normal * start))
-    return jnp.where(jnp.abs(gain) <= rounding, 0, gain).astype(start.dtype)
+    return jnp.where(gain <= rounding, 0, gain).astype(start.dtype)
 
 
 def solve(
