@@ -76,8 +76,8 @@ def test_another_problem_is_refused_by_name_and_nothing_is_overwritten(tmp_path)
         ({"table": changed}, "other data"),
         ({"key": jax.random.key(1)}, "other key"),
         ({"steps": 50_000}, "other steps"),
-        ({"power": 4}, "other code or settings"),
-        ({"constraint": nj.sets.Box(-9, 9)}, "other code or settings"),
+        ({"power": 4}, r"other values of levels\[1\]"),
+        ({"constraint": nj.sets.Box(-9, 9)}, "other constraint"),
     ]:
         with pytest.raises(nj.CheckpointError, match=f"{tmp_path.name}.*{cause}"):
             fit(tmp_path, **options)
@@ -134,7 +134,7 @@ def test_another_parts_code_is_another_problem(tmp_path):
 
     first = fit(tmp_path, steps=50, constraint=ridge(1.0))
     chex.assert_trees_all_equal(fit(tmp_path, steps=50, constraint=ridge(1.0)), first)
-    with pytest.raises(nj.CheckpointError, match="other code or settings"):
+    with pytest.raises(nj.CheckpointError, match="other constraint"):
         fit(tmp_path, steps=50, constraint=ridge(2.0))
 
 

@@ -11,16 +11,17 @@ import flax.serialization
 import hypothesis
 import hypothesis.strategies as st
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
 import nasajax as nj
 from nasajax._checkpoints import folder, format_1, names
-from nasajax._refinements import rounding
+from nasajax._refinements import defaults, rounding
 from nasajax._solve import driver
 from tests import stored_runs
-from tests.common import KEY, START, bowl
+from tests.common import KEY, START, bowl, written_out
 
 DATA = pathlib.Path(__file__).parent / "data"
 
@@ -126,11 +127,15 @@ def test_format_2_holds_what_reviews_have_learned(stored, began):
 
 def test_format_1_still_refuses_another_problem(tmp_path):
     shutil.unpack_archive(DATA / "format_1.zip", tmp_path)
+    first, *upper = written_out(stored_runs.TABLE)
+    other = nj.level(lambda x, _, r: jnp.mean(jnp.exp(r @ x)), first.sampler)
     for options, cause in [
         ({"key": jax.random.key(1)}, "other key"),
         ({"method": nj.linasa(0.1)}, "other tau or beta"),
         ({"method": nj.scsc()}, "other shapes"),
         ({"record": "beta"}, "other shapes"),
+        ({"constraint": nj.sets.Simplex(1.001)}, "other numbers"),
+        ({"levels": [other, *upper]}, r"other values of levels\[0\]"),
     ]:
         with pytest.raises(nj.CheckpointError, match=cause):
             stored_runs.CALLS["default"](tmp_path / "default", **options)
@@ -164,7 +169,8 @@ def test_format_2_survives_renamed_fields_and_a_changed_list(tmp_path, monkeypat
 
     monkeypatch.setattr(folder, "_software", lambda: ["a later release"])
     began.clear()
-    found = run(nj.linasa().without("lead").adding(Renamed()))
+    monkeypatch.setattr(defaults, "Rounding", Renamed)
+    found = run(nj.linasa().without("lead"))
     assert began[0] > 10_000
     np.testing.assert_allclose(found.params, [1, -2, 0.5], atol=0.03)
 

@@ -2,7 +2,7 @@
 
 Each save has two items. "bytes" is the arrays' bytes end to end, with keys stored as their data.
 "header" is JSON: the format, each array's name with its shape and dtype, the bytes' CRC-32, and the
-identity of the call. `names.py` says how arrays are named.
+marks of the call. `names.py` says how arrays are named, and `marks.py` how calls are compared.
 """
 
 import contextlib
@@ -10,21 +10,22 @@ import functools
 import math
 import os
 import pathlib
+import platform
 import time
 import zlib
-from collections.abc import Iterator
-from typing import Self
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
+import optax
 
-from nasajax._checkpoints import format_1, names
-from nasajax._jax import staging, trees
+from nasajax._checkpoints import format_1, marks, names, sums
+from nasajax._jax import trees
 from nasajax._jax.trees import Tree
 
 FORMAT = 2
 _LEAST_SECONDS, _MOST_SECONDS = 2.0, 60.0
-_TABLE_ENTRIES = 256
 
 Path = str | os.PathLike[str]
 
@@ -33,38 +34,27 @@ class CheckpointError(ValueError):
     """A checkpoint is damaged, or belongs to another call. It has been left as it was."""
 
 
-def _bytes(leaf: Tree) -> np.ndarray:
-    return np.ascontiguousarray(trees.without_keys(leaf)).reshape(-1).view(np.uint8)
+class Call(NamedTuple):
+    """How a folder knows the call that it belongs to."""
 
-
-def _checksum(leaf: Tree) -> int:
-    return zlib.crc32(_bytes(leaf).data, zlib.crc32(str(np.shape(leaf)).encode()))
-
-
-def _checksums(tree: Tree) -> list[int]:
-    return [_checksum(leaf) for leaf in jax.tree.leaves(tree)]
+    kind: str
+    marks: marks.Marks
+    marks_at: Callable[[Tree], marks.Marks]  # Those that depend on what is saved.
+    format_1: Callable[[names.Header, Tree], str | None]  # Names what differs from such a save.
 
 
 @functools.cache
+def _sources() -> int:
+    paths = sorted(pathlib.Path(__file__).parents[1].rglob("*.py"))
+    return zlib.crc32(b"".join(path.read_bytes() for path in paths))
+
+
 def _software() -> list[int | str]:
-    """What, besides the user's code, decides the program that it traces to."""
-    sources = sorted(pathlib.Path(__file__).parents[1].rglob("*.py"))
-    ours = zlib.crc32(b"".join(path.read_bytes() for path in sources))
-    return [ours, jax.__version__, jax.default_backend(), jax.device_count()]
-
-
-def _header(program: Tree, more: Tree, named: dict[str, Tree]) -> names.Header:
-    leaves = jax.tree.leaves(program)
-    sums = _checksums(leaves)
-    tables = sorted(
-        {n for n, leaf in zip(sums, leaves, strict=True) if np.size(leaf) >= _TABLE_ENTRIES}
-    )
-    return {
-        "format": FORMAT,
-        "inputs": {"data": tables} | {name: _checksums(tree) for name, tree in named.items()},
-        "software": _software(),
-        "program": [staging.digest(jax.tree.structure((program, more))), *sums, *_checksums(more)],
-    }
+    """What, besides the user's code, decides its traces and its last bits."""
+    device = f"{platform.machine()} {jax.local_devices()[0].device_kind}"
+    versions = [library.__version__ for library in (jax, np, optax)]
+    modes = sorted(name for name, on in jax.config.values.items() if on is True and name[-1] == "3")
+    return [_sources(), *versions, device, jax.device_count(), *modes]
 
 
 def _contents(tree: Tree, lead: tuple[int, ...] = ()) -> list[names.Entry]:
@@ -73,22 +63,14 @@ def _contents(tree: Tree, lead: tuple[int, ...] = ()) -> list[names.Entry]:
 
 
 class Folder:
-    """The saves of one call.
+    """The saves of one call. It keeps the last `keep` of them, or with None all."""
 
-    Args:
-      program: all that the call will run, as a pytree.
-      more: the rest of what decides the result, which only the same software can compare.
-      keep: how many saves to keep, or None for all.
-      **named: the inputs that are compared one by one, and so can be named if they differ.
-    """
-
-    def __init__(
-        self, path: Path, program: Tree, more: Tree, keep: int | None, **named: Tree
-    ) -> None:
+    def __init__(self, path: Path, call: Call, keep: int | None) -> None:
         import orbax.checkpoint as ocp  # Slow to import.
 
         self.ocp, self.path = ocp, pathlib.Path(os.fspath(path)).expanduser().absolute()
-        self.header = _header(program, more, named)
+        self.call, self.software, self.marks = call, _software(), marks.stored(call.marks)
+        self.last: names.Header = {}  # The header of the save that was read last.
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, enable_async_checkpointing=False)
         with self._reading():
             self.manager = ocp.CheckpointManager(self.path, options=options)
@@ -117,20 +99,29 @@ class Folder:
         except Exception as error:
             raise self.refusal(f"is damaged ({type(error).__name__})") from error
 
-    def _check(self, theirs: names.Header) -> None:
-        ours = self.header
-        if theirs["format"] != FORMAT:
+    def require_same(self, difference: str | None) -> None:
+        if difference is not None:
+            raise self.refusal(f"is from a different problem, with other {difference}")
+
+    def _compare(self, ours: marks.Stored, header: names.Header, entry: str) -> None:
+        with self._reading():
+            same_software = header["software"] == self.software
+            self.require_same(marks.difference(ours, header[entry], same_software))
+
+    def _header(self, number: int) -> names.Header:
+        args = self.ocp.args
+        header = self.manager.restore(number, args=args.Composite(header=args.JsonRestore()))
+        header = header["header"]
+        if header["format"] not in (1, FORMAT):
             raise self.refusal(
-                f"has format {theirs['format']}, and this nasajax reads 1 and {FORMAT}"
+                f"has format {header['format']}, and this nasajax reads 1 and {FORMAT}"
             )
-        if theirs["inputs"].keys() != ours["inputs"].keys():
+        header = format_1.migrated(header) if header["format"] == 1 else header
+        if header["kind"] != self.call.kind:
             raise self.refusal("is from a different problem: solve and sweep cannot share one")
-        others = [name for name, sums in ours["inputs"].items() if theirs["inputs"][name] != sums]
-        # After an upgrade the same code traces differently, so only the inputs can be compared.
-        if theirs["software"] == ours["software"] and theirs["program"] != ours["program"]:
-            others = others or ["code or settings"]
-        if others:
-            raise self.refusal(f"is from a different problem, with other {' and '.join(others)}")
+        if header["format"] == FORMAT:
+            self._compare(self.marks, header, "marks")
+        return header
 
     def read(self, number: int, like: Tree, rows: int | None = None) -> Tree:
         """A save, as NumPy arrays shaped as in `like`, or as that many `rows` of them.
@@ -139,29 +130,32 @@ class Folder:
         """
         args, like = self.ocp.args, trees.without_keys(like)
         with self._reading():
-            saved = self.manager.restore(number, args=args.Composite(header=args.JsonRestore()))
-            header = saved["header"]
-            header = format_1.migrated(header) if header["format"] == 1 else header
-            self._check(header)
+            self.last = header = self._header(number)
             entries = header["contents"]
             sizes = [math.prod(shape) * np.dtype(dtype).itemsize for _, shape, dtype in entries]
             blank = args.StandardRestore([np.empty(sum(sizes), np.uint8)])
             (data,) = self.manager.restore(number, args=args.Composite(bytes=blank))["bytes"]
-            if _checksum(data) != header["checksum"]:
+            if sums.checksum(data) != header["checksum"]:
                 raise self.refusal("is damaged (its checksum fails)")
         parts = zip(np.split(data, np.cumsum(sizes)[:-1]), entries, strict=True)
         stored = {name: p.view(dtype).reshape(shape).copy() for p, (name, shape, dtype) in parts}
-        stored |= format_1.converted(stored) if saved["header"]["format"] == 1 else {}
+        stored |= format_1.converted(stored) if header["format"] == 1 else {}
         wanted = _contents(like, () if rows is None else (rows,))
         if not names.agree(wanted, [(n, list(a.shape), str(a.dtype)) for n, a in stored.items()]):
-            raise self.refusal("is from a different problem, with other shapes or types")
+            named = self.call.format_1(header, None) if header["format"] == 1 else None
+            self.require_same(named or "shapes or types")
 
         def fresh(leaf: Tree, shape: list[int]) -> Tree:
             return leaf if rows is None else np.zeros(shape, leaf.dtype)
 
         pairs = zip(wanted, jax.tree.leaves(like), strict=True)
         arrays = [stored[n] if n in stored else fresh(leaf, shape) for (n, shape, _), leaf in pairs]
-        return jax.tree.unflatten(jax.tree.structure(like), arrays)
+        tree = jax.tree.unflatten(jax.tree.structure(like), arrays)
+        if header["format"] == 1:
+            self.require_same(self.call.format_1(header, tree))
+        else:
+            self._compare(marks.stored(self.call.marks_at(tree)), header, "marks_at")
+        return tree
 
     @property
     def due(self) -> bool:
@@ -170,8 +164,16 @@ class Folder:
     def write(self, number: int, tree: Tree) -> None:
         before, args = time.monotonic(), self.ocp.args
         tree = trees.without_keys(tree)
-        data = np.concatenate([_bytes(leaf) for leaf in jax.tree.leaves(tree)])
-        header = self.header | {"contents": _contents(tree), "checksum": _checksum(data)}
+        data = np.concatenate([sums.as_bytes(leaf) for leaf in jax.tree.leaves(tree)])
+        header = {
+            "format": FORMAT,
+            "kind": self.call.kind,
+            "software": self.software,
+            "marks": self.marks,
+            "marks_at": marks.stored(self.call.marks_at(tree)),
+            "contents": _contents(tree),
+            "checksum": sums.checksum(data),
+        }
         items = args.Composite(header=args.JsonSave(header), bytes=args.StandardSave([data]))
         self.manager.save(number, args=items, force=True)
         self.saves.append(number)

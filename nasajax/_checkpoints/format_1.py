@@ -36,7 +36,7 @@ _STAGE = {r"\.(run\.(origin|done|steps)|until)": "progress", r"\.found": "certif
 
 
 def migrated(header: Header) -> Header:
-    """The header that format 2 would have, for the same bytes."""
+    """The same header, with the names that format 2 has for the arrays."""
     paths, solve = [path for path, _, _ in header["contents"]], "start" in header["inputs"]
     rules = {f"^{field}": f"/{label}" for field, label in _STAGE.items() if solve}
     # A sweep's results may hold states anywhere. Each is known by its first three fields.
@@ -61,7 +61,7 @@ def migrated(header: Header) -> Header:
     if solve:  # A resumed state is now known by its counts and its x, which came first.
         inputs["start"] = inputs["start"][: 2 * lengths["/x"] + 3]
     contents = [[name, *entry[1:]] for name, entry in zip(names, header["contents"], strict=True)]
-    return header | {"format": 2, "inputs": inputs, "contents": contents}
+    return header | {"kind": "solve" if solve else "sweep", "inputs": inputs, "contents": contents}
 
 
 def converted(stored: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
@@ -97,6 +98,10 @@ class Staged(Node):
         return any(jax.tree.leaves(functools.reduce(operator.getitem, path, args)))
 
 
+def is_staged(node: object) -> bool:
+    return isinstance(node, Staged)
+
+
 def stage(fn: Callable[..., Tree], *args: Tree, differentiable: int = 0) -> Staged:
     """Traces `fn(*args)`. It may later be differentiated in the first `differentiable` of them."""
     # The new lambda defeats JAX's own cache of traces, which would miss a changed global.
@@ -118,12 +123,53 @@ def stage(fn: Callable[..., Tree], *args: Tree, differentiable: int = 0) -> Stag
     return staged.replace(program=dataclasses.replace(staged.program, fingerprint=both))
 
 
-def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    """Every equation, those in loops and calls included."""
+def calls(equation: core.JaxprEqn, name: str | None) -> bool:
+    """Whether it is a call of the jitted function of this name."""
+    return name is not None and equation.params.get("name") == name
+
+
+def equations(jaxpr: core.Jaxpr, without: str | None = None) -> Iterator[core.JaxprEqn]:
+    """Every equation, with those in loops and in calls, but for calls of this name."""
     for equation in jaxpr.eqns:
         yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from equations(inner)
+        for inner in () if calls(equation, without) else core.jaxprs_in_params(equation.params):
+            yield from equations(inner, without)
+
+
+def contents(node: Staged | Array, without: str | None = None) -> tuple[list[str], list[Array]]:
+    """The names of a function's operations, and all its constants. An array is a constant."""
+    if not isinstance(node, Staged):
+        return [], [node]
+    names, values = [], list(node.constants)
+    for equation in equations(node.program.jaxpr, without):
+        names.append(equation.primitive.name)
+        atoms: list[Any] = [a for a in equation.invars if isinstance(a, core.Literal)]
+        for param in () if calls(equation, without) else jax.tree.leaves(equation.params):
+            if isinstance(param, core.Jaxpr | core.ClosedJaxpr):
+                values += getattr(param, "consts", ())
+                outputs = getattr(param, "jaxpr", param).outvars
+                atoms += [a for a in outputs if isinstance(a, core.Literal)]
+        values += [
+            np.asarray(a.val, a.aval.dtype) for a in atoms if a.aval.dtype != jax.dtypes.float0
+        ]
+    return names, values
+
+
+def callbacks(staged: Staged) -> list[object]:
+    """The Python functions that it calls by `pure_callback`."""
+    found = (e for e in equations(staged.program.jaxpr) if e.primitive.name == "pure_callback")
+    return [equation.params["callback"].callback_func for equation in found]
+
+
+def rounding(jaxpr: core.Jaxpr) -> float:
+    """The relative error of its coarsest arithmetic."""
+    dtypes: set[Any] = {jnp.result_type(float)}
+    for equation in equations(jaxpr):
+        dtypes.update(getattr(var.aval, "dtype", bool) for var in equation.outvars)
+        # Accelerators round the factors of a matrix product unless they are told not to.
+        if equation.params.get("precision", True) is None and jax.default_backend() != "cpu":
+            dtypes.add(jnp.bfloat16)
+    return max(float(jnp.finfo(d).eps) for d in dtypes if jnp.issubdtype(d, jnp.floating))
 
 
 @functools.lru_cache(maxsize=64)

@@ -15,10 +15,10 @@ from nasajax._sampling.samplers import Sampler
 from nasajax._sampling.tables import Minibatch, Rows, as_rows
 from nasajax._support import checks
 
-_PROBED_ROWS = 1024
+_PROBED_ROWS, _CHUNK_BYTES = 1024, 2**24
 
 
-class _Reader:
+class Reader:
     """Reads rows on the host. Readers of the same arrays are equal, and so share a program."""
 
     def __init__(self, data: Tree) -> None:
@@ -53,11 +53,16 @@ class _Reader:
         return hash(self.identity)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Reader) and self.identity == other.identity
+        return isinstance(other, Reader) and self.identity == other.identity
 
-    def __repr__(self) -> str:
-        """What a checkpoint knows the table by."""
-        return str([self.rows, *(zlib.crc32(a.tobytes()) for a in jax.tree.leaves(self.probe))])
+    def checksums(self) -> list[int]:
+        """The CRC-32 of each array's shape and of all its rows, as the levels get them."""
+        totals = [zlib.crc32(str(tuple(column.shape)).encode()) for column in self.columns]
+        stride = max(_CHUNK_BYTES * _PROBED_ROWS // trees.nbytes(self.probe), 1)
+        for first in range(0, self.rows, stride):
+            chunk = jax.tree.leaves(self(np.arange(first, min(first + stride, self.rows))))
+            totals = [zlib.crc32(a.tobytes(), n) for a, n in zip(chunk, totals, strict=True)]
+        return totals
 
 
 class OnDisk(Rows):
@@ -66,7 +71,7 @@ class OnDisk(Rows):
     static = ("size", "reader")
 
     def __init__(self, data: Tree, size: int) -> None:
-        self.reader, self.size = _Reader(data), size
+        self.reader, self.size = Reader(data), size
 
     @property
     def rows(self) -> int:

@@ -14,10 +14,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from nasajax._checkpoints.folder import Folder
 from nasajax._jax import trees
 from nasajax._jax.trees import Count, Tree
 from nasajax._support import checks
+from nasajax._sweep.saving import Saves
 
 _CPU_TILE_RUNS, _ACCELERATOR_TILE_RUNS = 64, 2**16
 _SECONDS_PER_ROUND = 1.0
@@ -107,7 +107,7 @@ def run(
     runs: int,
     like: Tree,
     threads: int,
-    folder: Folder | None,
+    folder: Saves | None,
     report: Callable[[int], object],
 ) -> Tree:
     """The results of all the runs, each shaped as in `like`, as NumPy arrays on every host."""
@@ -120,15 +120,23 @@ def run(
             whole[start:end] = rows[: end - start]
         return end
 
-    done = 0
-    for end in () if folder is None else folder.saves:
-        done = keep(done, folder.read(end, like, rows=end - done))  # type: ignore[union-attr]
-    if done == runs or not trees.nbytes(like):
+    done, doubted = 0, False
+    if folder is not None:
+        for end in folder.saves:
+            done = keep(done, folder.read(end, like, rows=end - done))
+        doubted = done > 0 and folder.in_doubt
+    if (done == runs and not doubted) or not trees.nbytes(like):
         return results
 
     # The slices depend on the whole grid alone, so a resumed sweep rounds as an unbroken one does.
     (threads,), hosts, saved = _agreed(threads), jax.process_count(), done
     compute, span = _compiled(tile, args, runs, threads)
+    if folder is not None and doubted:
+        for first in {0, (done - 1) // span * span}:
+            count = min(span, done - first)
+            again = jax.tree.map(lambda a, n=count: a[:n], jax.device_get(compute(np.int32(first))))
+            rows = operator.itemgetter(slice(first, first + count))
+            folder.require_repeated(jax.tree.map(rows, results), again)
     count = threads  # The slices that each host takes in a round.
     with ThreadPoolExecutor(threads) as pool:
         while done < runs:

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nasajax._checkpoints.folder import Folder, Path
+from nasajax._checkpoints.folder import Path
 from nasajax._jax import sharding, trees
 from nasajax._jax.staging import stage
 from nasajax._jax.trees import Array, Count, Tree
 from nasajax._support import checks, progress_bar
 from nasajax._sweep import slices
+from nasajax._sweep.saving import Saves
 
 Axis = Sequence[Tree] | Array
 
@@ -57,9 +58,13 @@ def sweep(
 
     grid = list(values.values())
     point = jax.tree.map(lambda axis: jax.ShapeDtypeStruct(axis.shape[1:], axis.dtype), grid)
+
+    def one(key: jax.Array, point: list[Tree]) -> Tree:
+        return fn(key, **dict(zip(values, point, strict=True)))
+
     plain = not (trees.tracing() or trees.traced(key, grid))
     with sharding.each_on_one_device() if plain else contextlib.nullcontext():
-        run = stage(lambda key, point: fn(key, **dict(zip(values, point, strict=True))), key, point)
+        run = stage(one, key, point)
     runs, like = points * seeds, trees.without_keys(run.result)
     needed = runs * trees.nbytes(like)
     if needed > (room := checks.host_memory() * 3 // 4):
@@ -77,7 +82,7 @@ def sweep(
         with (
             contextlib.nullcontext()
             if checkpoint is None
-            else Folder(checkpoint, run, None, None, grid=grid, seeds=args[2]) as folder,
+            else Saves(checkpoint, one, run, values, args[2]) as folder,
             progress_bar.bar(runs, "run", jax.process_index() == 0) as report,
         ):
             threads = slices.threads_for(run.operations)
