@@ -24,7 +24,7 @@ from nasajax._run.loop import Loop, State, first_snapshot, start
 from nasajax._run.outputs import output_rule
 from nasajax._run.stopping import Tolerance
 from nasajax._solve import driver
-from nasajax._solve.saving import folder_for
+from nasajax._solve.saving import STAND_IN, folder_for
 from nasajax._solve.solution import ADVICE, SettingError, Solution, SolveError
 from nasajax._support import checks, progress_bar
 from nasajax.sets._icg import bind_constraint
@@ -118,6 +118,8 @@ def solve(
     loop.recorder = history.Recorder(record, marks, lambda: first_snapshot.eval_shape(loop, params))
 
     call = loop, params, key, total, state, goal, quantile
+    if stand_in := STAND_IN.get():
+        return _trimmed(stand_in(*call), length)
     plain = not (trees.traced(call) or trees.tracing())
     if checkpoint is not None and (not plain or bound.consumed or jax.process_count() > 1):
         raise ValueError(
