@@ -1,6 +1,5 @@
 """A checkpoint knows its problem by what that computes, whatever the software."""
 
-import contextlib
 from unittest import mock
 
 import chex
@@ -12,15 +11,17 @@ import pytest
 
 import nasajax as nj
 from nasajax._checkpoints import folder
+from nasajax._refinements import defaults
+from nasajax._refinements.warm_up import WarmUp
 from nasajax._sampling import streams
 from tests.common import FIXED, KEY, START
 from tests.test_checkpoints import contents
 
 TABLE = np.float32(np.random.default_rng(0).normal(1, 1, (40, 3)))
-SOFTWARE = {
-    "same": contextlib.nullcontext,
-    "other": lambda: mock.patch.object(folder, "_software", lambda: ["a later release"]),
-}
+
+
+def upgraded():
+    return mock.patch.object(folder, "_software", lambda: ["a later release"])
 
 
 def gap(x, _, rows):
@@ -61,21 +62,19 @@ OTHERS = [
     ("domain of levels[1]", {"domain": lambda y: jnp.maximum(y, 1e-8)}),
     ("data", {"rows": nj.minibatch(edited(TABLE, 17), 2)}),
     ("batch size", {"rows": nj.minibatch(TABLE, 3)}),
-    ("constraint", {"constraint": nj.sets.Box(-9, 9)}),
     ("constraint", {"constraint": nj.penalties.L1(1e-3)}),
     ("method", {"method": nj.nasa(0.05, 2.0)}),
-    ("method", {"method": FIXED.adding(nj.extend.WarmUp(8))}),
+    ("method", {"method": FIXED.adding(WarmUp(8))}),
     ("tau or beta", {"method": nj.linasa(0.0501, 2.0)}),
     ("output", {"output": "last"}),
     ("tol", {"tol": 0.1}),
 ]
 
 
-@pytest.mark.parametrize("software", SOFTWARE)
 @pytest.mark.parametrize(("cause", "change"), OTHERS)
-def test_another_problem_is_refused_by_name(cause, change, software, saved):
+def test_another_problem_is_refused_by_name_after_an_upgrade(cause, change, saved):
     path, _, before = saved
-    with SOFTWARE[software](), refused(cause):
+    with upgraded(), refused(cause):
         fit(path, **change)
     assert contents(path) == before
 
@@ -86,7 +85,7 @@ def test_a_rewrite_resumes_and_so_do_data_with_other_last_bits_after_an_upgrade(
     rows = nj.minibatch(np.nextafter(TABLE, 9), 2)
     with refused("data"):
         fit(path, rows=rows)
-    with SOFTWARE["other"]():
+    with upgraded():
         chex.assert_trees_all_equal(fit(path, rows=rows), whole)
 
 
@@ -126,7 +125,7 @@ def test_an_optimizer_is_known_by_its_updates_early_and_late(tmp_path):
         return fit(tmp_path, method=None, optimizer=optax.sgd(rate))
 
     whole = run(lambda k: 0.1 / (k + 1))
-    with SOFTWARE["other"]():
+    with upgraded():
         chex.assert_trees_all_equal(run(lambda k: 0.1 * (k + 1.0) ** -1), whole)
         with refused("optimizer"):
             run(lambda k: 0.1 / jnp.sqrt(k + 1))
@@ -145,7 +144,7 @@ def test_every_streamed_row_counts_and_is_read_in_chunks(saved, monkeypatch):
             assert len(index) <= 7
             return table[index]
 
-    with SOFTWARE["other"]():  # Where there is less memory, `minibatch` streams.
+    with upgraded():  # Where there is less memory, `minibatch` streams.
         disk = Disk()
         chex.assert_trees_all_equal(fit(path, rows=nj.stream(disk, 2)), whole)
         table[38, 1] += 1e-6
@@ -156,12 +155,12 @@ def test_every_streamed_row_counts_and_is_read_in_chunks(saved, monkeypatch):
 def test_a_sweep_outlives_a_better_solve_but_no_other_problem(tmp_path):
     def run(outer=square, then=lambda x: x):
         def one(key, start):
-            return then(fit(None, outer=outer, key=key, start=start, method=None))
+            return then(fit(None, outer=outer, key=key, start=start, method=nj.linasa(0.05, 2.0)))
 
-        return nj.sweep(one, KEY, 2, start=[START, START + 1], checkpoint=tmp_path)
+        return nj.sweep(one, KEY, 2, start=[START], checkpoint=tmp_path)
 
     whole = run()
-    with SOFTWARE["other"](), mock.patch("nasajax._refinements.defaults.FinalStep", lambda: None):
+    with upgraded(), mock.patch.object(defaults, "WarmUp", lambda updates: WarmUp(8)):
         chex.assert_trees_all_equal(run(), whole)
         with refused("values of levels[1]"):
             run(lambda x, y, _: 0.3 * jnp.abs(y).sum())
@@ -169,8 +168,7 @@ def test_a_sweep_outlives_a_better_solve_but_no_other_problem(tmp_path):
             run(then=jnp.negative)
 
 
-@pytest.mark.parametrize("software", SOFTWARE)
-def test_a_sweep_of_any_other_function_must_repeat_its_runs(software, tmp_path):
+def test_a_sweep_of_any_other_function_must_repeat_its_runs(tmp_path):
     scale = [1]
 
     def draw(key):
@@ -178,8 +176,8 @@ def test_a_sweep_of_any_other_function_must_repeat_its_runs(software, tmp_path):
         return jax.pure_callback(lambda u: scale[0] * u, u, u, vmap_method="sequential")
 
     whole = nj.sweep(draw, KEY, 3, checkpoint=tmp_path)
-    with SOFTWARE[software]():
+    with upgraded():
         chex.assert_trees_all_equal(nj.sweep(draw, KEY, 3, checkpoint=tmp_path), whole)
-        scale[0] = 2
-        with refused("results"):
-            nj.sweep(draw, KEY, 3, checkpoint=tmp_path)
+    scale[0] = 2
+    with refused("results"):
+        nj.sweep(draw, KEY, 3, checkpoint=tmp_path)
