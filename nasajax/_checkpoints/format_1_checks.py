@@ -9,6 +9,7 @@ from nasajax._checkpoints.marks import TABLE_ENTRIES
 from nasajax._checkpoints.names import Header
 from nasajax._core.iteration import Iterate, Iteration
 from nasajax._jax import trees
+from nasajax._jax.staging import is_staged
 from nasajax._jax.trees import Tree
 from nasajax._methods.linasa import LiNASA
 
@@ -25,10 +26,12 @@ def other_input(header: Header, program: Tree, chosen: Tree, named: dict[str, Tr
     for name, checksums in (inputs | {n: sums.checksums(t) for n, t in named.items()}).items():
         if header["inputs"][name] != checksums:
             return name
+    if header["software"][1] != jax.__version__:  # The same code may trace to other numbers.
+        chosen = [node for node in jax.tree.leaves(chosen, is_staged) if not is_staged(node)]
     # A release may add a number or drop one. Where one has taken another's place, the user did it.
     theirs = set(header["program"][1:])
     replaced = theirs - set(ours) and set(sums.checksums(chosen)) - theirs
-    return "numbers in its code" if replaced and header["software"][1] == jax.__version__ else None
+    return "numbers in its code" if replaced else None
 
 
 def other_level(iteration: Iteration, start: Tree, key: jax.Array, state: Iterate) -> str | None:
