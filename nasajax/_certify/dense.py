@@ -19,7 +19,7 @@ class _Polish(Descent):
     target: Scalar | None
     share: float = 0.0  # Of the samples' noise, which is added to the target.
 
-    most_probes = 6
+    most_probes, much = 6, 2.5
 
     def worthwhile(self, s: descent.Search) -> jax.Array:
         _, gain, _, noise = s.plan
@@ -69,7 +69,7 @@ class Dense(Search):
 
     def read(self, state: descent.Search) -> Reading:
         passes = (state.spent / self.objective.past.steps).astype(jnp.float32)
-        near = ~self._polish(Memory.blank(state.here.x), None).steep(state)
+        near = ~self._polish(Memory.blank(state.here.x), None).steep(state) & (state.misses < 4)
         found = state.first, state.here, state.fallen, state.plan.bound
         return Reading(*found, passes, near, state.runaway)
 

@@ -33,6 +33,7 @@ class Expansion(NamedTuple):
     radius: jax.Array
     at: Local
     along: Local  # The derivative of each part along each axis.
+    open: jax.Array  # For each axis, the sign of the side on which alone F is flat; or 0.
 
     @property
     def curvature(self) -> jax.Array:
@@ -67,7 +68,15 @@ def expand(objective: Objective, x: jax.Array, axes: Axes, radius: jax.Array) ->
         both = jnp.where(only_up, ahead, jnp.where(only_down, behind, (ahead + behind) / 2))
         return both.T / radius
 
-    return Expansion(x, axes, radius, at, jax.tree.map(slope, found))
+    open_ = jnp.where(up == down, 0, only_up.astype(x.dtype) - only_down)
+    return Expansion(x, axes, radius, at, jax.tree.map(slope, found), open_)
+
+
+def blank_expansion(objective: Objective, x: jax.Array, axes: Axes) -> Expansion:
+    """At x, with nothing known."""
+    w = objective.blank(x).w
+    along = jax.tree.map(lambda a: jnp.zeros((len(x), *a.shape), a.dtype), Local(w, w, x))
+    return Expansion(x, axes, jnp.zeros((), x.dtype), Local(w, w, 0 * x), along, 0 * x)
 
 
 def refine(objective: Objective, x: jax.Array, axes: Axes, radius: jax.Array) -> Expansion:
@@ -89,6 +98,6 @@ def refine(objective: Objective, x: jax.Array, axes: Axes, radius: jax.Array) ->
         change = jnp.where(first, 0, change)
         return choose(first | settling, new, best), new, change, number + 1, going
 
-    blank = trees.zeros(jax.eval_shape(lambda: expand(objective, x, axes, radius)))
+    blank = blank_expansion(objective, x, axes)
     carry = blank, blank, 0 * radius, jnp.int32(0), jnp.array(True)
     return jax.lax.while_loop(lambda c: c[4] & (c[3] < _MOST_RADII), narrower, carry)[0]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from nasajax._certify import noise
 from nasajax._certify.dense import Dense
 from nasajax._certify.quality import is_settled
 from nasajax._certify.search import Search
@@ -90,6 +91,8 @@ def _advance(
         return old._replace(state=state, found=found, going=going & (gain > aim))
 
     unit = goal.unit(search, state, survey)
+    ending = (gain <= goal.target(unit)) | ~going
+    gain += jax.lax.cond(ending, lambda: noise.of_sums(search, state, survey), lambda: 0 * gain)
     found = found.of(search, here, gain, unit, goal)
     settled = found.met | is_settled(gain, unit / subject.drawn, search, state)
     found = found._replace(excess=jnp.fmin(gain, found.gap), settled=settled)

@@ -35,7 +35,7 @@ def _flat(tree: Tree) -> jax.Array:
 
 def pulls(objective: Objective, expansion: Expansion, i: int, samples: Tree) -> jax.Array:
     """A row for each of level i's samples, right up to a constant."""
-    (x, axes, radius, at, along), level = expansion, objective.past.levels[i]
+    (x, axes, radius, at, along, _), level = expansion, objective.past.levels[i]
     w, cotangent, y = at.w[i], at.cotangents[i], at.w[i - 1] if i else None
     logarithmic = level.average.logarithmic
 

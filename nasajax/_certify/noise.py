@@ -16,6 +16,11 @@ def _error(search: Search, state: Tree, sample: Survey) -> jax.Array:
     return search.objective._replace(past=sample).at(here.x).gradient - here.gradient
 
 
+def of_sums(search: Search, state: Tree, survey: Survey) -> jax.Array:
+    """That of rounding in the sums over the rows, which can hide a gradient in raw units."""
+    return search.regret(state, _error(search, state, survey.replace(regrouped=True))) / 2
+
+
 def typical(search: Search, state: Tree, survey: Survey) -> jax.Array:
     """That of one step's samples, with each parameter taken by itself.
 

@@ -51,7 +51,9 @@ def appraise(subject: Subject, survey: Survey, steps: jax.Array) -> Appraisal:
     state = search.advance(subject.start(search), None)
     reading = search.read(state)
     floor = noise.floor(search, state, survey, steps.astype(jnp.int32), subject.drawn)
-    seen = reading.fallen + reading.gain
+    # Far from the minimum F may be all but flat, and the curvature's promise empty.
+    most = jnp.where(reading.near, jnp.inf, reading.fallen + jnp.abs(reading.first.height))
+    seen = reading.fallen + jnp.minimum(reading.gain, most)
     own = jnp.where(survey.exact, 0, floor * subject.drawn / survey.steps).astype(seen.dtype)
     # The posterior mean, if the answer's error is like an exact fit's or as large as it looks.
     prior = jnp.maximum(floor, seen - own)

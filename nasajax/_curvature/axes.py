@@ -79,9 +79,14 @@ def conjugate(
 
 
 def measured(
-    axes: Axes, images: jax.Array, blur: jax.Array, longest: jax.Array, afresh: jax.Array
+    axes: Axes,
+    images: jax.Array,
+    blur: jax.Array,
+    longest: jax.Array,
+    afresh: jax.Array,
+    much: float = 8,
 ) -> tuple[Axes, jax.Array]:
-    """New axes, from the old ones' `images` under the curvature, and whether they changed much.
+    """New axes, from the old ones' `images` under the curvature, and whether they changed `much`.
 
     A curvature under `blur` is rounding. No entry of an axis is much longer than its `longest`.
     Unless they start `afresh`, a share of the old metric stays.
@@ -94,7 +99,7 @@ def measured(
     images = jnp.where(tame[:, None], images, 0) + kept[:, None] * axes.dual + ridge * axes.rows
     least = jnp.maximum(kept, 1e-6 * jnp.abs(jnp.sum(axes.rows * images, 1)))
     rows, _, pivots, shares = conjugate(axes.rows, images, least)
-    changed = jnp.any(((pivots > 8) | (pivots < 1 / 8)) & ~(blind & afresh))
+    changed = jnp.any(((pivots > much) | (pivots < 1 / much)) & ~(blind & afresh))
     roots = jnp.sqrt(pivots)[:, None]
     rows, dual = rows / roots, matmul(shares, axes.dual) * roots
     # One step of Newton and Schulz's, or rounding would let the two drift apart.

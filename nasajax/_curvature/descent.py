@@ -70,7 +70,8 @@ class Descent:
     memory: Memory
     last: Flag  # If not, the search stops at once where x is about as good as the samples.
     ample: Flag  # Whether the samples are enough that their exact fit is no overfit.
-    most_probes: ClassVar[int] = 3  # In a row, while the curvature keeps changing.
+    most_probes: ClassVar[int] = 3  # In a row, while the curvature keeps changing,
+    much: ClassVar[float] = 8  # by this factor.
 
     def run(self, search: Search, wanted: Flag = True) -> Search:
         past = self.objective.past
@@ -115,7 +116,7 @@ class Descent:
     def probe(self, s: Search) -> Search:
         model = s.model._replace(longest=jnp.where(s.held, s.trust / 30, s.model.longest))
         part, size = s.part * (s.probes > 0), len(s.here.x)
-        model, changed = models.probe(self.objective, s.here, model, part, s.held)
+        model, changed = models.probe(self.objective, s.here, model, part, s.held, self.much)
         # A product by a matrix is some eight times as quick as that many by a vector.
         spent = s.spent + part * (size + 1.0) / 8 + size**2 / 64
         probes = changed * (s.probes - 1)

@@ -101,9 +101,9 @@ def guess(here: Point) -> tuple[Model, jax.Array]:
 
 
 def probe(
-    objective: Objective, here: Point, model: Model, part: jax.Array, afresh: jax.Array
+    objective: Objective, here: Point, model: Model, part: jax.Array, afresh: jax.Array, much: float
 ) -> tuple[Model, jax.Array]:
-    """Measures the curvature along each axis on `part` steps, and says if it changed much."""
+    """Measures the curvature along each axis on `part` steps, and says if it changed `much`."""
     (axes, _, radius, units, longest), steps = model, objective.past.steps
     slopes, lanes = matmul(axes.rows, here.gradient), len(here.x) + 2
     downhill = jnp.where(slopes > 0, -radius, radius)[:, None]
@@ -117,7 +117,7 @@ def probe(
     error = jnp.nan_to_num((gradients[0] - here.gradient) * jnp.sqrt(worth))
     images = (gradients[2:] - gradients[1]) / downhill
     blur = 8 * jnp.finfo(slopes.dtype).eps * jnp.abs(slopes) / radius
-    axes, changed = measured(axes, images, blur, longest * units / radius, afresh)
+    axes, changed = measured(axes, images, blur, longest * units / radius, afresh, much)
     return model._replace(axes=axes, error=error), changed
 
 

@@ -1,6 +1,7 @@
 """F on samples that no run has seen, and on whole tables where it can be."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from nasajax._levels.replay import Chunks, Replay
 from nasajax._levels.rowwise import rowwise
 from nasajax._sampling.tables import Minibatch
 
+_LEAST_CHUNK_ROWS = 32
 _HELD_BATCHES, _HELD_BYTES = 64, 2**26
 
 
@@ -30,11 +32,14 @@ def finite(levels: Composition) -> bool:
 class Survey(Replay):
     """`steps` fresh draws of each level. A table that has no more rows than that is read whole."""
 
-    static = ("census",)
+    static = ("census", "regrouped")
 
     def __init__(self, levels: Composition, key: jax.Array, steps: Count) -> None:
         super().__init__(levels.unbatched(), key, 1, steps)
-        self.census = True
+        self.census = True  # Whether tables are read whole.
+        self.regrouped = (
+            False  # Whether the same sums are taken in other chunks, to round otherwise.
+        )
         # An iterator gives no batch twice, so those for comparing points are held.
         self.held = [_held(level) if level.sampler.consumed else None for level in self.levels]
 
@@ -75,6 +80,14 @@ class Survey(Replay):
         count = len(jax.tree.leaves(held)[0])
         taken = jax.random.permutation(source, count) < counted
         return lambda summand, *_: summand(held, taken / taken.sum())
+
+    def width(self, i: int) -> int:
+        width, level = super().width(i), self.levels[i]
+        if self.census and tabled(level) and jax.tree.leaves(level.result)[0].dtype.itemsize < 8:
+            # A chunk's rounding grows with its rows, and averages out over the chunks.
+            rows = max(math.isqrt(self._rows(i)), _LEAST_CHUNK_ROWS)
+            width = min(width, -(-rows // (level.sampler.size * len(self.group(i)))))
+        return width + self.regrouped
 
     def chunks(self, i: int, x: Tree, counted: Count) -> Chunks:
         if not (self.census and tabled(level := self.levels[i])):

@@ -123,6 +123,8 @@ def solve(
 
     # The run is never differentiated. Its answer is, once it has one.
     call = trees.held((loop, params, key, total, state, goal, quantile))
+    if stand_in := STAND_IN.get():
+        return _trimmed(stand_in(*call), length)
     plain = not (trees.traced(call) or trees.tracing())
     if checkpoint is not None and (not plain or bound.consumed or jax.process_count() > 1):
         raise ValueError(
