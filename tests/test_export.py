@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nasajax as nj
-from nasajax._certify.stationarity import stationarity
+from nasajax._certify.stationarity import descent, gap
 from nasajax.sets._icg import bind_constraint
 from tests import test_conformance, test_objectives, test_sets
 from tests.common import KEY, returns
@@ -48,7 +48,7 @@ def test_each_set(name):
     def step(x):
         region = bind_constraint(given, x)
         found = region.project_fully(x, x)[0]
-        return found, stationarity(region, found, x)
+        return found, descent(region, found, x), gap(region, found, x)
 
     assert not rounded_products(lowered(step, jnp.ones(shape)))
 

@@ -165,7 +165,7 @@ def _answer_tangent(
     pull = zero + _derivative(slopes, subject, change, "levels")
     shift = zero + _derivative(projected, subject, change, "region", dense=True)
     moved = response.move(matmul(response.to_shift, shift) - matmul(response.to_slopes, pull))
-    return jnp.where(jnp.any(response.jacobian != 0, 1), moved, shift)
+    return jnp.where(response.moving, moved, shift)
 
 
 of_answer, of_value = _identity_with(_answer_rule), _identity_with(_value_rule)

@@ -17,7 +17,7 @@ from nasajax._jax.loops import choose
 from nasajax._jax.trees import Tree
 from nasajax._levels.composition import backward
 
-_MOST_RADII = 6
+_MOST_RADII = 8
 _LOPSIDED = 100
 
 
@@ -61,14 +61,15 @@ def expand(objective: Objective, x: jax.Array, axes: Axes, radius: jax.Array) ->
     changes = (found.gradient[1:] - at.gradient).reshape(2, size, size)
     up, down = (jnp.abs(jnp.sum(side * axes.rows, 1)) for side in changes)
     # Where F is flat on one side, as between separated classes, the other side's wall is no help.
-    only_up, only_down = ~(down < _LOPSIDED * up) & (up < jnp.inf), ~(up < _LOPSIDED * down)
+    wall = jnp.maximum(_LOPSIDED * jnp.fmin(up, down), radius)
+    only_up, only_down = ~(down < wall) & (up < wall), ~(up < wall) & (down < wall)
 
     def slope(a: jax.Array) -> jax.Array:
         ahead, behind = ((a[1 : size + 1] - a[0]).T, (a[0] - a[size + 1 :]).T)
         both = jnp.where(only_up, ahead, jnp.where(only_down, behind, (ahead + behind) / 2))
         return both.T / radius
 
-    open_ = jnp.where(up == down, 0, only_up.astype(x.dtype) - only_down)
+    open_ = only_up.astype(x.dtype) - only_down
     return Expansion(x, axes, radius, at, jax.tree.map(slope, found), open_)
 
 
@@ -80,24 +81,24 @@ def blank_expansion(objective: Objective, x: jax.Array, axes: Axes) -> Expansion
 
 
 def refine(objective: Objective, x: jax.Array, axes: Axes, radius: jax.Array) -> Expansion:
-    """Shrinks the radius for as long as the curvature settles down, as it does where F is smooth.
+    """At the radius where the curvature depends least on the radius.
 
-    At a kink it would grow ragged, and the first radius, which many rows cross, is kept.
+    A wide one blurs the curvature. A narrow one meets rounding, or at a kink too few rows.
     """
     Carry = tuple[Expansion, Expansion, jax.Array, jax.Array, jax.Array]
     close = jnp.finfo(x.dtype).eps ** 0.5
 
     def narrower(carry: Carry) -> Carry:
-        best, last, before, number, _ = carry
-        new = expand(objective, x, axes, radius / 4.0**number)
-        change = jnp.max(jnp.abs(new.curvature - last.curvature))
-        # A radius that is too wide may overflow, which makes the next a first.
-        first = (number == 0) | ~jnp.isfinite(jnp.sum(last.curvature))
-        settling = ~first & (change < before / 3)
-        going = first | (((before == 0) | settling) & (change > close))
-        change = jnp.where(first, 0, change)
-        return choose(first | settling, new, best), new, change, number + 1, going
+        best, last, least, number, _ = carry
+        new = expand(objective, x, axes, 4 * radius / 4.0**number)
+        # Over no rows at all, or far too many, a kink's curvature is steadily nothing.
+        size = jnp.minimum(jnp.max(jnp.abs(new.curvature)), 1) + close
+        change = jnp.max(jnp.abs(new.curvature - last.curvature)) / size
+        change = jnp.where((number > 0) & jnp.isfinite(change), change, jnp.inf)
+        going = (change > close) & (change <= 3 * least)
+        best = choose(change <= least, choose(change < jnp.inf, last, new), best)
+        return best, new, jnp.minimum(change, least), number + 1, going
 
     blank = blank_expansion(objective, x, axes)
-    carry = blank, blank, 0 * radius, jnp.int32(0), jnp.array(True)
+    carry = blank, blank, jnp.inf + 0 * radius, jnp.int32(0), jnp.array(True)
     return jax.lax.while_loop(lambda c: c[4] & (c[3] < _MOST_RADII), narrower, carry)[0]

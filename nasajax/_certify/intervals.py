@@ -10,7 +10,7 @@ from nasajax._certify import influence
 from nasajax._certify.dense import Dense
 from nasajax._certify.expansion import Expansion, expand
 from nasajax._certify.influence import Spread, deviations
-from nasajax._certify.response import Response, respond, step_lengths
+from nasajax._certify.response import Response, newton_step, respond, step_lengths
 from nasajax._certify.search import proximal
 from nasajax._certify.subject import Subject
 from nasajax._curvature.axes import matmul
@@ -25,6 +25,7 @@ from nasajax._support import checks
 Sides = tuple[Tree, jax.Array]  # Of the parameters, and of the optimal value.
 
 _SHORT_RUN = 8192  # A shorter run's noise is measured on more samples than it drew.
+_FLAT = 0.03  # Low, as the run's axes are rough.
 _LANES = 8  # The curvature may cost as much as this many gradients.
 
 
@@ -61,20 +62,17 @@ def sandwich(
     slopes, lengths = noise.covariance[:-1, :-1], step_lengths(objective, expansion)
 
     target = fit.x - lengths * fit.gradient
-    response = first = respond(objective, expansion, target)
+    response = first = respond(objective, expansion, target, _FLAT)
     if not objective.free:
         slack = quantile * _wobble(expansion, first, lengths, slopes)
-        response = respond(
-            objective, expansion, _released(objective, fit.x, target, lengths, slack)
-        )
+        released = _released(objective, fit.x, target, lengths, slack)
+        response = respond(objective, expansion, released, _FLAT)
     effect = expansion.radius * response.move(response.to_slopes)
     unit = effect / jnp.max(jnp.abs(effect), 1, keepdims=True)
     shares = matmul(unit**4, noise.doubt[:-1]) / matmul(unit**2, jnp.diag(slopes)) ** 2
     reach = _student(quantile, shares) * deviations(effect, slopes)
 
-    # What the fit has left undone, by one more of Newton's steps.
-    residual = proximal(objective, target, lengths, fit.x) - target - lengths * fit.gradient
-    step = first.move(matmul(first.to_shift, residual))
+    step = newton_step(objective, expansion, first, fit)  # What the fit has left undone.
     # On its own samples a fit is too low, by as much as it is truly too high.
     optimism = jnp.sum(first.to_slopes * slopes) / 2
     variance = noise.covariance[-1, -1]
@@ -121,7 +119,7 @@ def _wobble(
     expansion: Expansion, response: Response, lengths: jax.Array, slopes: jax.Array
 ) -> jax.Array:
     """For each entry that a constraint holds, the deviation of the pull against that constraint."""
-    eye, held = jnp.eye(len(lengths), dtype=lengths.dtype), ~jnp.any(response.jacobian != 0, 1)
+    eye, held = jnp.eye(len(lengths), dtype=lengths.dtype), ~response.moving
     left = matmul(expansion.axes.dual.T, eye - matmul(expansion.curvature, response.to_slopes))
     effect = response.move(response.to_slopes) + lengths[:, None] * left
     return held * expansion.radius * deviations(effect, slopes)

@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 from nasajax._certify import influence
 from nasajax._certify.expansion import Expansion
 from nasajax._certify.optimum import named, obstacle, optimum
+from nasajax._certify.response import newton_step
 from nasajax._certify.subject import Subject
 from nasajax._curvature.axes import matmul
 from nasajax._curvature.model import Objective
@@ -103,11 +104,9 @@ def _sandwich(subject: Subject) -> tuple[jax.Array, ...]:
     errors, matrix = influence.deviations(effect, slopes), matmul(matmul(effect, slopes), effect.T)
 
     # Between separated classes Newton's method never ends: each step is as long as the last.
-    noise = expansion.radius**2 * jnp.sum(response.to_slopes * slopes) / 2
-    blur = 1e3 * jnp.finfo(errors.dtype).eps * jnp.abs(expansion.x)
-    step = jnp.abs(found.plan.target - expansion.x) - blur
+    step = newton_step(objective, expansion, response, found.here)
+    step = jnp.abs(step) - 1e3 * jnp.finfo(errors.dtype).eps * jnp.abs(expansion.x)
     loose = response.loose | ((step > 0.3 * errors) & (errors > 0))
-    loose |= (found.plan.gain > noise / 10) & jnp.any(loose & ~response.loose) & (errors > 0)
 
     matrix = jnp.where(loose | loose[:, None], jnp.nan, matrix)
     matrix = jnp.where(jnp.diag(loose), jnp.inf, matrix)

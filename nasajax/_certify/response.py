@@ -9,6 +9,7 @@ P' knows which constraints hold and how they curve, for any set. The equation is
 axes' coordinates, in which float32 can hold raw units.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -19,9 +20,7 @@ from nasajax._certify.expansion import Expansion
 from nasajax._certify.search import proximal
 from nasajax._curvature.axes import lengths as norms
 from nasajax._curvature.axes import matmul
-from nasajax._curvature.model import Objective
-
-_FLAT = 0.03  # A curvature well under this, along an axis that should have 1, is none.
+from nasajax._curvature.model import Objective, Point
 
 
 class Response(NamedTuple):
@@ -33,6 +32,11 @@ class Response(NamedTuple):
     jacobian: jax.Array  # P'.
     loose: jax.Array  # The parameters that can move at no cost, and so are not identified.
 
+    @property
+    def moving(self) -> jax.Array:
+        """The entries that no constraint holds."""
+        return jnp.any(self.jacobian != 0, 1)
+
     def move(self, along: jax.Array) -> jax.Array:
         return matmul(self.rows.T, along)
 
@@ -42,8 +46,8 @@ def step_lengths(objective: Objective, expansion: Expansion) -> jax.Array:
     return ravel_pytree(objective.region.admitted(diagonal))[0]
 
 
-def respond(objective: Objective, expansion: Expansion, target: jax.Array) -> Response:
-    """With P' taken at the `target`, x - L g."""
+def respond(objective: Objective, expansion: Expansion, target: jax.Array, flat: float) -> Response:
+    """With P' taken at the `target`, x - L g. A curvature under `flat` along the axes is none."""
     (x, axes, *_), lengths = expansion, step_lengths(objective, expansion)
     eye, root = jnp.eye(len(x), dtype=x.dtype), jnp.sqrt(lengths)[:, None]
     if objective.free:
@@ -56,16 +60,26 @@ def respond(objective: Objective, expansion: Expansion, target: jax.Array) -> Re
     def solved(added: jax.Array, unused: None) -> tuple[jax.Array, tuple[jax.Array, ...]]:
         left = held + matmul(pushed, expansion.curvature + added)
         to_slopes, to_shift = jnp.split(_solve(left, jnp.concatenate([pushed, shifted], 1)), 2, 1)
-        flat = _FLAT * to_slopes
-        for _ in range(3):
-            flat = matmul(flat, flat)
-        return flat, (to_slopes, to_shift, flat)
+        # Its eigenvalues pass a half where the curvature is under `flat`. McWeeny's steps round them.
+        near = functools.reduce(matmul, [flat / 0.19 * to_slopes] * 4)
+        null = jax.lax.fori_loop(0, 8, lambda _, p: matmul(matmul(p, p), 3 * eye - 2 * p), near)
+        return null, (to_slopes, to_shift, null)
 
     # The first turn finds the flat directions, and the second gives them a curvature.
-    _, (to_slopes, to_shift, flat) = jax.lax.scan(solved, _FLAT * eye, length=2)
+    _, (to_slopes, to_shift, null) = jax.lax.scan(solved, flat / 0.19 * eye, length=2)
     moving = jnp.any(jacobian != 0, 1)
-    loose = ~(norms(matmul(axes.rows.T, flat[0])) <= 0.1 * norms(matmul(axes.rows.T, to_slopes[1])))
+    loose = ~(norms(matmul(axes.rows.T, null[0])) <= 0.3 * norms(matmul(axes.rows.T, to_slopes[1])))
     return Response(to_slopes[1], to_shift[1], axes.rows * moving, jacobian, loose & moving)
+
+
+def newton_step(
+    objective: Objective, expansion: Expansion, response: Response, at: Point
+) -> jax.Array:
+    lengths = step_lengths(objective, expansion)
+    target = at.x - lengths * at.gradient
+    # Written so that a pull too small to change x still counts.
+    residual = proximal(objective, target, lengths, at.x) - target - lengths * at.gradient
+    return response.move(matmul(response.to_shift, residual))
 
 
 def _solve(left: jax.Array, right: jax.Array) -> jax.Array:

@@ -139,8 +139,8 @@ class Folder:
                 raise self.refusal("is damaged (its checksum fails)")
         parts = zip(np.split(data, np.cumsum(sizes)[:-1]), entries, strict=True)
         stored = {name: p.view(dtype).reshape(shape).copy() for p, (name, shape, dtype) in parts}
-        stored |= format_1.converted(stored) if header["format"] == 1 else {}
         wanted = _contents(like, () if rows is None else (rows,))
+        stored = format_1.converted(stored, wanted) if header["format"] == 1 else stored
         if not names.agree(wanted, [(n, list(a.shape), str(a.dtype)) for n, a in stored.items()]):
             named = self.call.format_1(header, None) if header["format"] == 1 else None
             self.require_same(named or "shapes or types")

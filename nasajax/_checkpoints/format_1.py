@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nasajax._checkpoints.names import Header
+from nasajax._checkpoints.names import Entry, Header
 from nasajax._core.iteration import Iterate
 from nasajax._jax.trees import Array, Tree
 
@@ -31,8 +31,9 @@ _ITERATE = {
     r"\.strayed": "strayed",
 }
 _STATE = {rf"\.iterate{field}": label for field, label in _ITERATE.items()}
-_STATE |= {r"\.health": "health", r"\.kept": "output", r"\.reference": "reference"}
-_STAGE = {r"\.(run\.(origin|done|steps)|until)": "progress", r"\.found": "certificate"}
+_STATE |= {r"\.health": "health", r"\.kept": "output", r"\.reference": "unused"}
+_STAGE = {r"\.(run\.(origin|done|steps)|until)": "progress", r"\.found\.draws": "draws"}
+_STAGE |= {r"\.found": "unused"}  # What `tol` once measured, which is found afresh.
 
 
 def migrated(header: Header) -> Header:
@@ -64,9 +65,16 @@ def migrated(header: Header) -> Header:
     return header | {"kind": "solve" if solve else "sweep", "inputs": inputs, "contents": contents}
 
 
-def converted(stored: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """New values for the arrays of `AdaptBeta` whose meaning has changed."""
-    found = {}
+def converted(stored: dict[str, np.ndarray], wanted: list[Entry]) -> dict[str, np.ndarray]:
+    """The arrays, less those that are no longer used, and with those that are new or changed."""
+    # Where the sandwich now gives the intervals, the bootstrap's copies have no work left.
+    copied = any("/bootstrap/" in name for name, _, _ in wanted)
+    unused = r"/unused\[\d+\]$" + ("" if copied else "|/bootstrap/")
+    found = {name: array for name, array in stored.items() if not re.search(unused, name)}
+    for name, shape, dtype in wanted:  # A stored solution was never judged.
+        solution, field = name.rpartition(".")[::2]
+        if field in ("excess", "settled") and f"{solution}.status" in stored:
+            found.setdefault(name, np.full(shape, np.nan if field == "excess" else False, dtype))
     for name, beta in stored.items():
         if name.endswith("/refinement:adapt_beta[0]"):
             prefix = name.removesuffix("/refinement:adapt_beta[0]")

@@ -6,7 +6,7 @@ same, in which case equal inputs have equal bits and equal code has equal traces
 
 import json
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -78,7 +78,7 @@ class Code(NamedTuple):
     lasting: bool = True
 
     @classmethod
-    def of(cls, tree: Tree, probed: bool = False, without: str | None = None) -> Self:
+    def of(cls, tree: Tree, probed: bool = False, without: Collection[str] = ()) -> Self:
         """Of a pytree that may hold staged functions, less their jitted calls of this name."""
         names, arrays = [], []
         for path, leaf in jax.tree.leaves_with_path(tree, staging.is_staged):

@@ -47,6 +47,9 @@ class Objective(NamedTuple):
         """Whether there is no constraint and no penalty."""
         return type(self.region) is Everything
 
+    def height(self, x: jax.Array) -> jax.Array:
+        return self.past.values(self.unflatten(x))[-1] + self.region.penalty(self.unflatten(x))
+
     def blank(self, x: jax.Array) -> Point:
         w = tuple(trees.zeros(level.result) for level in self.past.levels)
         return Point(x, w, 0 * x, jnp.zeros((), x.dtype), jnp.int32(0))

@@ -12,7 +12,7 @@ import hashlib
 import math
 import operator
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -123,20 +123,20 @@ def stage(fn: Callable[..., Tree], *args: Tree, differentiable: int = 0) -> Stag
     return staged.replace(program=dataclasses.replace(staged.program, fingerprint=both))
 
 
-def calls(equation: core.JaxprEqn, name: str | None) -> bool:
-    """Whether it is a call of the jitted function of this name."""
-    return name is not None and equation.params.get("name") == name
+def calls(equation: core.JaxprEqn, names: Collection[str]) -> bool:
+    """Whether it is a call of a jitted function with one of these names."""
+    return equation.params.get("name") in names
 
 
-def equations(jaxpr: core.Jaxpr, without: str | None = None) -> Iterator[core.JaxprEqn]:
-    """Every equation, with those in loops and in calls, but for calls of this name."""
+def equations(jaxpr: core.Jaxpr, without: Collection[str] = ()) -> Iterator[core.JaxprEqn]:
+    """Every equation, with those in loops and in calls, but for calls of these names."""
     for equation in jaxpr.eqns:
         yield equation
         for inner in () if calls(equation, without) else core.jaxprs_in_params(equation.params):
             yield from equations(inner, without)
 
 
-def contents(node: Staged | Array, without: str | None = None) -> tuple[list[str], list[Array]]:
+def contents(node: Staged | Array, without: Collection[str] = ()) -> tuple[list[str], list[Array]]:
     """The names of a function's operations, and all its constants. An array is a constant."""
     if not isinstance(node, Staged):
         return [], [node]

@@ -113,22 +113,22 @@ def judged(solution: Solution, subject: Subject, by_optimizer: bool) -> Solution
     if solution.exact is not None or not repeatable(subject.levels):
         return solution
     status = solution.status
-    solution = solution._with(objective=Deferred(lambda: _objective(subject, status)))
+    solution = solution._with(objective=Deferred(lambda: final_objective(subject, status)))
     if by_optimizer and trees.size(subject.x) > DENSE:
         return solution
-    both = Deferred(lambda: _quality(subject, status))
+    both = Deferred(lambda: final_quality(subject, status))
     return solution._with(
         excess=Deferred(lambda: both.value.excess), settled=Deferred(lambda: both.value.settled)
     )
 
 
 @jax.jit
-def _objective(subject: Subject, status: jax.Array) -> jax.Array:
+def final_objective(subject: Subject, status: jax.Array) -> jax.Array:
     return _void(quality.objective(subject)[0], status < Status.DIVERGED)
 
 
 @jax.jit
-def _quality(subject: Subject, status: jax.Array) -> quality.Quality:
+def final_quality(subject: Subject, status: jax.Array) -> quality.Quality:
     (excess, settled), ok = quality.quality(subject), status < Status.DIVERGED
     failed = jnp.where(status == Status.UNBOUNDED, jnp.inf, jnp.nan)
     return quality.Quality(jnp.where(ok, excess, failed), settled & ok)

@@ -20,10 +20,12 @@ from nasajax._jax import staging, trees
 from nasajax._jax.staging import Staged
 from nasajax._jax.trees import Tree
 from nasajax._sampling.streams import Reader
-from nasajax._solve import driver, saving
+from nasajax._solve import driver, outcome, saving
 from nasajax._solve.solution import Solution
 
-_SOLVE = driver.in_one_go.__name__  # type: ignore[attr-defined]
+# The compiled parts of `solve`, whose code is the release's and not the user's.
+_PARTS: Tree = driver.in_one_go, outcome.final_objective, outcome.final_quality
+_SOLVE = [part.__name__ for part in _PARTS]
 _POINTS, _ROUNDING = 4, 1e-3
 
 
