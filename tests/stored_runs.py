@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import nasajax as nj
 from nasajax._checkpoints.folder import Folder
@@ -43,6 +44,18 @@ def with_statistics(folder):
 def per_item(folder):
     levels = nj.problems.average_precision(lambda x, r: r @ x, TABLE, TABLE[:, 0] > 0.4, 4)
     return run(folder, levels, optimizer=ADAM)
+
+
+def penalty(folder):
+    """Its answer is 0, where the variance is under its domain's floor."""
+    options = {
+        "method": nj.storm(0.01, 5.0),
+        "constraint": nj.penalties.L1(0.1),
+        "record": "params",
+    }
+    with pytest.raises(nj.SolveError, match="domain") as raised:
+        run(folder, **options)
+    return raised.value.solution
 
 
 def markov(folder):
@@ -76,9 +89,7 @@ CALLS = {
     "spider": functools.partial(
         run, method=nj.nested_spider(0.01, 5.0, period=8), constraint=nj.icg(SIMPLEX)
     ),
-    "penalty": functools.partial(
-        run, method=nj.storm(0.01, 5.0), constraint=nj.penalties.L1(0.1), record="params"
-    ),
+    "penalty": penalty,
     "tol": functools.partial(run, constraint=SIMPLEX, tol=1e-4),
     "with_statistics": with_statistics,
     "per_item": per_item,

@@ -220,7 +220,8 @@ def test_a_long_plain_call_shows_a_bar(capsys, monkeypatch):
 def test_a_solution_prints_as_a_summary():
     text = repr(nj.solve(bowl(), START, KEY, 2000))
     assert (
-        text.startswith("Solution: completed after 2,000 steps, 2,016 samples") and "tol=" in text
+        text.startswith("Solution: completed after 2,000 steps, 2,016 samples")
+        and "Settled" in text
     )
     assert len(text.splitlines()) < 8
 

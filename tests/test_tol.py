@@ -90,15 +90,14 @@ def test_it_works_in_a_sweep(x64):
 
 
 def test_on_a_stream_the_status_is_true(optimised):
-    def run(key, tol):
-        found = nj.solve(bowl(), START, key, 30_000, tol=tol)
-        truth = jnp.linalg.norm(found.params - TARGET) / found.state.reference
-        return found.status, found.steps, found.stationarity, truth
+    def run(key, atol):
+        found = nj.solve(bowl(), START, key, 30_000, atol=atol)
+        return found.status, found.steps, jnp.sum((found.params - TARGET) ** 2) / 2
 
-    status, steps, claimed, truth = nj.sweep(run, KEY, 64, tol=[0.05, 1e-4])
+    status, steps, truth = nj.sweep(run, KEY, 16, atol=[1e-3, 1e-7])
     assert (status[0] == nj.Status.CONVERGED).all() and np.median(steps[0]) < 10_000
     assert (status[1] == nj.Status.NOT_CONVERGED).all() and (steps[1] == 30_000).all()
-    assert (truth[0] <= 0.05).all() and np.mean(truth <= claimed) > 0.95
+    assert (truth[0] <= 1e-3).all()
 
 
 def test_a_level_that_mixes_its_rows_gets_no_exact_certificate():

@@ -9,7 +9,7 @@ needs a Hessian, and both take in the noise of the inner levels, at any depth.
 import jax
 import jax.numpy as jnp
 
-from nasajax._jax.trees import Scalar, Tree
+from nasajax._jax.trees import Flag, Scalar, Tree
 
 PAIRS = 6
 JITTER = 0.5
@@ -21,12 +21,16 @@ def jitter(copy: jax.Array, word: jax.Array) -> jax.Array:
     return jnp.where(((word >> (copy // 2)) ^ copy) & 1, 1 + JITTER, 1 - JITTER)
 
 
-def interval(answer: Tree, copies: Tree, quantile: Scalar) -> tuple[Tree, Tree]:
-    """Student's interval about the answer less its bias, widened if need be to hold the answer."""
+def interval(answer: Tree, copies: Tree, quantile: Scalar, fitted: Flag) -> tuple[Tree, Tree]:
+    """Student's interval about the answer less its bias, widened if need be to hold the answer.
+
+    An answer that is `fitted` to the run's samples has no such bias.
+    """
 
     def side(sign: int, centre: jax.Array, others: jax.Array) -> jax.Array:
         up, down = others[0::2] - centre, others[1::2] - centre
         errors, biases = (up - down) / (2 * JITTER), (up + down) / (2 * JITTER**2)
+        biases = jnp.where(fitted, 0, biases)
         bias = biases.mean(0)
         spread = jnp.sqrt(jnp.mean(errors**2, 0) + biases.var(0, ddof=1) / PAIRS)
         # The bias is known to first order only.

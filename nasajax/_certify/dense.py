@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from nasajax._certify.search import Reading, Search
 from nasajax._curvature import descent, subproblem
 from nasajax._curvature.descent import Descent, Memory
-from nasajax._curvature.model import Model
-from nasajax._jax.trees import Scalar
+from nasajax._curvature.model import Model, Point
+from nasajax._jax.trees import Flag, Scalar
 
 _LANES = 8  # A measurement of the curvature may cost as much as this many gradients.
 
@@ -21,7 +21,7 @@ class _Polish(Descent):
 
     most_probes, much = 6, 2.5
 
-    def worthwhile(self, s: descent.Search) -> jax.Array:
+    def worthwhile(self, s: descent.Search) -> Flag:
         _, gain, _, noise = s.plan
         blur = jnp.sum((jnp.finfo(gain.dtype).eps * s.model.axes.stiffness * s.here.x) ** 2)
         # Near the end, steps that keep failing have met rounding or a kink.
@@ -36,14 +36,16 @@ class _Polish(Descent):
         """The first probes are of a guessed length, so they are never the last."""
         return (new := super().probe(s))._replace(stale=new.stale | (s.model.longest == jnp.inf))
 
-    def stepped(self, s: descent.Search, *rest: jax.Array) -> descent.Search:
+    def stepped(
+        self, s: descent.Search, new: Point, finite: jax.Array, share: jax.Array
+    ) -> descent.Search:
         """Where steps gain slowly, it measures the curvature again, on more samples."""
-        new = super().stepped(s, *rest)
-        slow = (new.since >= 4) & (new.probes == 0)
-        part = jnp.where(slow, jnp.minimum(4 * new.part, self.objective.past.steps), new.part)
+        after = super().stepped(s, new, finite, share)
+        slow = (after.since >= 4) & (after.probes == 0)
+        part = jnp.where(slow, jnp.minimum(4 * after.part, self.objective.past.steps), after.part)
         # A failed step shortens the axes, and the gain would then look smaller than it is.
-        stale = new.stale | (new.misses > s.misses) | (self.share > 0)
-        return new._replace(probes=new.probes + slow, part=part, stale=stale)
+        stale = after.stale | (after.misses > s.misses) | (self.share > 0)
+        return after._replace(probes=after.probes + slow, part=part, stale=stale)
 
 
 class Dense(Search):

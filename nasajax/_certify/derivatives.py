@@ -70,7 +70,7 @@ def _derivative(
     change: Tree,
     part: str,
     dense: bool = False,
-) -> jax.Array | float:
+) -> jax.Array:
     """Along the change in one `part` of the subject.
 
     A projection's loops cannot be reversed, so its Jacobian is formed `dense`, going forward.
@@ -79,7 +79,7 @@ def _derivative(
     own = jax.tree.leaves(getattr(jax.tree.unflatten(structure, range(len(leaves))), part))
     places = [i for i in own if change[i] is not None]
     if not places:
-        return 0.0
+        return jnp.asarray(0.0)
 
     def of(values: list[jax.Array]) -> jax.Array:
         new = dict(zip(places, values, strict=True))
@@ -89,7 +89,8 @@ def _derivative(
     if not dense:
         return jax.jvp(of, (values,), (tangents,))[1]
     pairs = zip(jax.jacfwd(of)(values), tangents, strict=True)
-    return sum(jnp.tensordot(j, t, jnp.ndim(t), precision="highest") for j, t in pairs)
+    products = (jnp.tensordot(j, t, jnp.ndim(t), precision="highest") for j, t in pairs)
+    return functools.reduce(jnp.add, products)
 
 
 def _objective(subject: Subject, steps: int) -> Objective:

@@ -50,7 +50,8 @@ def finish(subject: Subject, goal: Tolerance, wanted: Flag, passes: Count) -> Ce
         found = when(stalled, lambda f: search(Spectral, f, lengths, target / 100).found, found)
         return found, carry[1] + 1, stalled
 
-    return repeat(lambda carry: carry[2], attempt, (_blank(subject.x), 0, True))[0]
+    first: tuple[Certificate, int, Flag] = _blank(subject.x), 0, True
+    return repeat(lambda carry: carry[2], attempt, first)[0]
 
 
 _blank = jax.jit(Certificate.blank)

@@ -15,7 +15,7 @@ from nasajax._certify.expansion import Expansion
 from nasajax._curvature.axes import matmul
 from nasajax._curvature.model import Objective
 from nasajax._jax import trees
-from nasajax._jax.trees import Count, Tree
+from nasajax._jax.trees import Count, Scalar, Tree
 from nasajax._levels import expectation
 
 
@@ -57,7 +57,10 @@ def pulls(objective: Objective, expansion: Expansion, i: int, samples: Tree) -> 
 
 
 def spread(
-    chunk: Callable[[jax.Array], tuple[jax.Array, jax.Array]], chunks: Count, seen: Count, of: Count
+    chunk: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
+    chunks: Count,
+    seen: Scalar,
+    of: Scalar,
 ) -> Spread:
     """Of a mean `of` so many pulls, from the `seen` ones that come in chunks, with weights."""
 

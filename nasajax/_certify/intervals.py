@@ -41,7 +41,7 @@ def t_quantile(confidence: Scalar, freedom: float) -> float:
 @jax.jit
 @run_by_run
 def sandwich(
-    subject: Subject, past: Replay, fit: Point | None, quantile: Scalar
+    subject: Subject, past: Replay, fit: Point | None, quantile: jax.Array
 ) -> tuple[Sides, Sides]:
     """The lower and the upper sides, for a normal `quantile`. The `fit` is found if it is None."""
     objective, model = subject.objective(past), subject.model
@@ -89,7 +89,7 @@ def sandwich(
     return side(-1), side(1)
 
 
-def _student(normal: Scalar, doubt: jax.Array) -> jax.Array:
+def _student(normal: jax.Array, doubt: jax.Array) -> jax.Array:
     """Student's quantile, by Cornish and Fisher, for a variance with this relative variance."""
     share = jnp.nan_to_num(doubt).clip(0, 1) / 2  # One over the degrees of freedom.
     second = (5 * normal**4 + 16 * normal**2 + 3) / 96

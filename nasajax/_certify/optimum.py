@@ -16,6 +16,7 @@ from nasajax._curvature.descent import Search
 from nasajax._curvature.model import Objective
 from nasajax._jax import trees
 from nasajax._jax.loops import choose
+from nasajax._jax.staging import calls_out
 from nasajax._jax.trees import Count, Flag, Tree
 from nasajax.sets._base import Set
 
@@ -49,6 +50,8 @@ def obstacle(x: Tree, region: Set) -> str | None:
         )
     if not region.projects:
         return "the constraint has only an oracle, which does not say how its boundary lies"
+    if calls_out(region):
+        return "the constraint's projection calls out of JAX, and so cannot be differentiated"
     return None
 
 

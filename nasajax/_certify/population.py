@@ -137,7 +137,7 @@ def _of_tables(objective: Objective, expansion: Expansion, rows: int) -> jax.Arr
     def of_table(sharing: jax.Array) -> jax.Array:
         def chunk(index: jax.Array) -> tuple[jax.Array, jax.Array]:
             numbers = index * width + jnp.arange(width)
-            total = 0
+            total = jnp.zeros((), expansion.x.dtype)
             for i, shares in zip(members, sharing, strict=True):
                 # A batch that repeats one row is that row's sample of the level.
                 places = jnp.minimum(numbers, rows - 1)[:, None].repeat(levels[i].sampler.size, 1)

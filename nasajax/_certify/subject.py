@@ -13,7 +13,7 @@ from nasajax._curvature.descent import DENSE
 from nasajax._curvature.model import Model, Objective
 from nasajax._jax import trees
 from nasajax._jax.node import Node
-from nasajax._jax.staging import Staged
+from nasajax._jax.staging import is_staged
 from nasajax._jax.trees import Count, Tree
 from nasajax._levels.composition import Composition
 from nasajax._levels.replay import Replay
@@ -37,8 +37,8 @@ class Subject(Node):
     @property
     def cheap(self) -> int:
         """The draws of each level that cost next to nothing."""
-        parts = jax.tree.leaves([one.sampler for one in self.levels], lambda n: type(n) is Staged)
-        work = self.levels.unbatched().work + sum(p.work for p in parts if type(p) is Staged)
+        parts = jax.tree.leaves([one.sampler for one in self.levels], is_staged)
+        work = self.levels.unbatched().work + sum(p.work for p in parts if is_staged(p))
         return max(_CHEAP // (work + 1), 16)
 
     def survey(self, steps: Count) -> Survey:

@@ -14,7 +14,7 @@ from nasajax._curvature.model import Point
 from nasajax._jax import trees
 from nasajax._jax.loops import run_by_run
 from nasajax._jax.node import Node
-from nasajax._jax.trees import Flag, Scalar, Tree
+from nasajax._jax.trees import Count, Flag, Scalar, Tree
 from nasajax._levels.survey import Survey
 
 _LEAST_DRAWS = 2**16  # In a test, where they are cheap: fewer would miss rare events.
@@ -56,7 +56,7 @@ class Certificate(NamedTuple):
     settled: Flag
     clamped: jax.Array
     runaway: Flag
-    draws: jax.Array  # Those that the checks took, of each level.
+    draws: Count  # Those that the checks took, of each level.
     passes: jax.Array
 
     @property
@@ -66,7 +66,8 @@ class Certificate(NamedTuple):
     @classmethod
     def blank(cls, x: Tree) -> "Certificate":
         unknown, no, zero = jnp.inf + 0 * trees.square(x), jnp.array(False), jnp.int32(0)
-        return cls(x, unknown, trees.zeros(x), *[unknown] * 4, no, zero, no, zero, jnp.float32(0))
+        measures = unknown, unknown, unknown, unknown
+        return cls(x, unknown, trees.zeros(x), *measures, no, zero, no, zero, jnp.float32(0))
 
     def of(
         self, search: Search, at: Point, bound: Scalar, unit: jax.Array, goal: Tolerance

@@ -77,7 +77,7 @@ class Descent:
         past = self.objective.past
         budget = search.spent + 1.0 * _BUDGET * past.steps + _ALLOWANCE / max(past.rows_per_step, 8)
 
-        def going(s: Search) -> jax.Array:
+        def going(s: Search) -> Flag:
             within = (s.passes < search.passes + _MOST_PASSES) & (s.spent < budget)
             return wanted & within & self._useful(s)
 
@@ -100,15 +100,15 @@ class Descent:
         sizes, counts = (zero + jnp.inf, zero + 1, zero, zero), [jnp.int32(0)] * 5
         return Search(here, here, self.memory.model, plan, part, *sizes, *counts, *[no] * 3)
 
-    def _useful(self, s: Search) -> jax.Array:
+    def _useful(self, s: Search) -> Flag:
         return (s.passes == 0) | (s.probes > 0) | (s.back > 0) | self.worthwhile(s)
 
-    def worthwhile(self, s: Search) -> jax.Array:
+    def worthwhile(self, s: Search) -> Flag:
         """Whether to try the planned step."""
         enough = jnp.where(self.last & self.ample, _LEFT, jnp.where(s.moved, 1, SIGNIFICANT))
         return (s.plan.gain > enough * s.plan.noise) | self.steep(s)
 
-    def steep(self, s: Search) -> jax.Array:
+    def steep(self, s: Search) -> Flag:
         """Far up an exponential one row outweighs the rest, so that any gain looks like noise."""
         least = jnp.maximum(jnp.abs(s.here.height) / 8, s.plan.noise / 1000)
         return self.ample & (s.plan.gain > least)

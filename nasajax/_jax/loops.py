@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from nasajax._jax import trees
-from nasajax._jax.trees import Scalar
+from nasajax._jax.trees import Flag, Scalar
 
 Carry = TypeVar("Carry")
 
 
-def repeat(going: Callable[[Carry], Scalar], body: Callable[[Carry], Carry], carry: Carry) -> Carry:
+def repeat(
+    going: Callable[[Carry], Scalar | Flag], body: Callable[[Carry], Carry], carry: Carry
+) -> Carry:
     if trees.traced(carry):
         return jax.lax.while_loop(going, body, carry)
     while going(carry):
@@ -20,13 +22,13 @@ def repeat(going: Callable[[Carry], Scalar], body: Callable[[Carry], Carry], car
     return carry
 
 
-def when(condition: Scalar, change: Callable[[Carry], Carry], value: Carry) -> Carry:
+def when(condition: Scalar | Flag, change: Callable[[Carry], Carry], value: Carry) -> Carry:
     # Unlike `cond`, a loop is skipped under `vmap` too if no run needs it.
     carry = condition, value
     return repeat(lambda c: c[0], lambda c: (jnp.array(False), change(c[1])), carry)[1]
 
 
-def choose(condition: Scalar, a: Carry, b: Carry) -> Carry:
+def choose(condition: Scalar | Flag, a: Carry, b: Carry) -> Carry:
     """`trees.select`, without a kernel to compile for each array."""
     return jax.lax.cond(condition, lambda: a, lambda: b)
 

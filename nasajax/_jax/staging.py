@@ -24,6 +24,7 @@ from jax.interpreters import partial_eval
 from nasajax._jax.node import Node
 from nasajax._jax.trees import Array, Tree
 
+_FOREIGN = frozenset({"debug_callback", "debug_print", "ffi_call", "io_callback", "pure_callback"})
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 
 
@@ -121,6 +122,13 @@ def stage(fn: Callable[..., Tree], *args: Tree, differentiable: int = 0) -> Stag
     rules = _fingerprint(jax.make_jaxpr(pullback)(staged, *args))
     both = _Fingerprint(staged.program.fingerprint, rules)
     return staged.replace(program=dataclasses.replace(staged.program, fingerprint=both))
+
+
+def calls_out(tree: Tree) -> bool:
+    """Whether any function in it calls out of JAX."""
+    return any(
+        is_staged(node) and node.operations & _FOREIGN for node in jax.tree.leaves(tree, is_staged)
+    )
 
 
 def calls(equation: core.JaxprEqn, names: Collection[str]) -> bool:

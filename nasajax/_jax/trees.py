@@ -14,7 +14,7 @@ Tree = Any  # A pytree, which Python's types cannot describe.
 Array = jax.Array | np.ndarray
 Scalar = Array | np.number | float  # A number, or a 0-d array that may be traced.
 Count = jax.Array | np.integer | int
-Flag = jax.Array | bool
+Flag = Array | np.bool | bool
 
 LARGE = 2**16  # Above this many entries a pass costs more than its arithmetic, so make few.
 
@@ -106,7 +106,7 @@ def first(a: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf[0], a)
 
 
-def select(condition: Scalar, a: Tree, b: Tree) -> Tree:
+def select(condition: Scalar | Flag, a: Tree, b: Tree) -> Tree:
     return jax.tree.map(lambda p, q: p if p is q else jnp.where(condition, p, q), a, b)
 
 

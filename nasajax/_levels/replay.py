@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from nasajax._jax import trees
 from nasajax._jax.node import Node
+from nasajax._jax.staging import calls_out
 from nasajax._jax.trees import Count, Tree
 from nasajax._levels import expectation
 from nasajax._levels.composition import Composition, Linear, chain_rule
 
-_FOREIGN = frozenset({"debug_callback", "debug_print", "ffi_call", "io_callback", "pure_callback"})
 _CHUNK_WORK = 2**22
 _CHUNK_ROWS = 2048  # Over more, the rounding of a float32 sum can pass the noise in raw units.
 _PASS_STEPS, _PROBE_STEPS = 128, 32  # In a chunk, which runs whole however few are wanted.
@@ -24,7 +24,7 @@ def repeatable(levels: Composition) -> bool:
     A level that calls out of JAX may have effects, and need not work under `vmap`.
     """
     return not (levels.consumed or levels.itemised) and not any(
-        level.sampler.supplied or level.fn.operations & _FOREIGN for level in levels
+        level.sampler.supplied or calls_out(level.fn) for level in levels
     )
 
 

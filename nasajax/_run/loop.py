@@ -12,7 +12,7 @@ from nasajax._core.iteration import Inputs, Iterate, Iteration
 from nasajax._core.schedule import Clock
 from nasajax._jax import fusion, sharding, trees
 from nasajax._jax.node import Node
-from nasajax._jax.trees import Count, Scalar, Tree
+from nasajax._jax.trees import Count, Flag, Scalar, Tree
 from nasajax._run import health
 from nasajax._run.health import Health, Status
 from nasajax._run.history import Recorder, Snapshot
@@ -47,7 +47,7 @@ class Run(NamedTuple):
     steps: Any  # Those asked of it.
 
     @property
-    def healthy(self) -> Scalar:
+    def healthy(self) -> Flag:
         # On the host where possible: an eager comparison would compile.
         status = self.state.health.status
         return (status if trees.traced(status) else np.asarray(status)) == Status.COMPLETED

@@ -28,7 +28,7 @@ class Reviewed(NamedTuple):
     answer: Answer
     fitted: Flag  # Whether the answer is a review's.
     memories: dict[str, Tree]  # With what the last review has learned.
-    clamped: Count  # A level whose `domain` changes its input at a fitted answer; or 0.
+    clamped: jax.Array  # A level whose `domain` changes its input at a fitted answer; or 0.
     runaway: Flag  # Whether F seems to have no lower bound.
 
 
@@ -112,6 +112,9 @@ def _restarted(loop: Loop, state: State, review: Review, clock: Clock) -> State:
     states = {one.name: one.restart(old[one.name], review, clock) for one in stateful}
     new = state.iterate._replace(refinements=states)
     if review.fit is None:
+        if state.copies is not None:  # The bootstrap's must step in the same metric.
+            copies = jax.vmap(lambda copy: _restarted(loop, copy, review, clock))(state.copies)
+            state = state._replace(copies=copies)
         return state._replace(iterate=new)
     # The fit has used every sample so far, those of steps that were dropped included.
     new = new._replace(iteration=clock.iteration, skipped=0 * new.skipped, streak=0 * new.streak)

@@ -10,7 +10,7 @@ from nasajax._certify import tolerance
 from nasajax._certify.finish import finish
 from nasajax._certify.tolerance import Certificate, Tolerance
 from nasajax._jax.loops import repeat, when
-from nasajax._jax.trees import Count, Scalar
+from nasajax._jax.trees import Count, Flag, Scalar
 from nasajax._levels.survey import finite
 from nasajax._run.findings import findings
 from nasajax._run.health import Status
@@ -53,7 +53,7 @@ def until_met(
         subject = findings(loop, run, reviewed).subject(loop, key)
         return run, reviewed, finish(subject, goal, run.healthy, jnp.maximum(steps, _LEAST_PASSES))
 
-    def going(carry: _Search) -> Scalar:
+    def going(carry: _Search) -> Flag:
         run, _, found, _, last = carry
         return run.healthy & ~last & ~found.met & ~found.runaway
 
@@ -64,6 +64,7 @@ def until_met(
         found = when(run.healthy, lambda found: tolerance.sampled(subject, goal, found), found)
         return run, reviewed, found, _next_stop(found, until, steps), until >= steps
 
+    assert first.draws is not None
     blank = unreviewed(loop, first.run) if loop.iteration.reviewers else None
     found = Certificate.blank(first.run.state.params)._replace(draws=first.draws)
     carry = first.run, blank, found, first.until, jnp.array(False)

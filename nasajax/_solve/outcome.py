@@ -13,7 +13,7 @@ from nasajax._curvature.descent import DENSE
 from nasajax._curvature.model import Point
 from nasajax._jax import trees
 from nasajax._jax.deferred import Deferred
-from nasajax._jax.trees import Scalar, Tree
+from nasajax._jax.trees import Flag, Scalar, Tree
 from nasajax._levels.replay import Replay, repeatable
 from nasajax._levels.survey import finite
 from nasajax._run import stopping
@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     solution: Solution  # Without a tolerance, it is not yet `judged`.
     findings: Findings
     clamped: jax.Array  # A level whose `domain` is known to change its input at the answer; or 0.
-    near_limit: jax.Array  # Whether one may, for all that is known.
+    near_limit: Flag  # Whether one may, for all that is known.
 
 
 @jax.jit
@@ -93,7 +93,7 @@ def _sides(
     answer = penalised(reviewed.answer)
     if state.copies is not None:
         copies = jax.vmap(lambda copy: penalised(loop.final(copy)))(state.copies)
-        sides = bootstrap.interval(answer, copies, quantile)
+        sides = bootstrap.interval(answer, copies, quantile, reviewed.fitted)
         return _void(sides, jnp.all(state.copies.health.status == Status.COMPLETED))
 
     past = Replay(

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from nasajax._certify import bootstrap, derivatives, intervals, quality
+from nasajax._certify.optimum import obstacle
 from nasajax._certify.subject import Subject
 from nasajax._certify.tolerance import Tolerance
 from nasajax._checkpoints.folder import Path
@@ -31,10 +32,10 @@ from nasajax._run.loop import Loop, State, first_snapshot, start
 from nasajax._run.outputs import output_rule
 from nasajax._solve import driver
 from nasajax._solve.outcome import Outcome, judged
-from nasajax._solve.saving import folder_for
+from nasajax._solve.saving import STAND_IN, folder_for
 from nasajax._solve.solution import ADVICE, SettingError, Solution, SolveError
 from nasajax._support import checks, progress_bar
-from nasajax.sets._icg import bind_constraint, projecting
+from nasajax.sets._icg import bind_constraint
 from nasajax.sets._product import Constraint
 
 _SAMPLES = 2**14  # The steps' worth that give a derivative, where their number is traced.
@@ -172,7 +173,7 @@ def _confidence(
     confidence: float | None, iteration: Iteration, params: Tree, output: str
 ) -> tuple[float | None, bool]:
     """The quantile, and whether the run needs the bootstrap's copies."""
-    levels, region = iteration.levels, projecting(iteration.region)
+    levels = iteration.levels
     if confidence is None:
         return None, False
     if levels.itemised:
@@ -181,7 +182,11 @@ def _confidence(
         raise ValueError(
             "confidence replays each sample, which an iterator cannot do. Stream the table itself."
         )
-    if replayable(levels) and trees.size(params) <= DENSE and not region.costly:
+    if (
+        replayable(levels)
+        and trees.size(params) <= DENSE
+        and not obstacle(params, iteration.region)
+    ):
         return intervals.t_quantile(confidence, np.inf), False
     if levels.markov or not iteration.estimator.independent or output == "random":
         raise ValueError(
