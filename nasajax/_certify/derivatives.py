@@ -1,6 +1,6 @@
 """Derivatives of the answer and of the optimal value, in what the levels and the set close over.
 
-No step of the run is differentiated. The value's derivative is that of F at a fixed answer. The
+No step of the run is differentiated. The value's derivative is that of F at a fixed minimum. The
 answer's is its `Response` to the change in the gradient, which is found from the derivative of F
 at points on either side of it, so that the levels are only ever differentiated once.
 """
@@ -64,6 +64,12 @@ def _varied(change: Tree) -> list[jax.Array | None]:
     return [None if type(t) is SymbolicZero or t.dtype == jax.dtypes.float0 else t for t in leaves]
 
 
+def _places(subject: Subject, change: Tree, part: str) -> list[int]:
+    """The numbers of the leaves that change in one `part` of the subject."""
+    numbered = jax.tree.unflatten(jax.tree.structure(subject), range(len(change)))
+    return [i for i in jax.tree.leaves(getattr(numbered, part)) if change[i] is not None]
+
+
 def _derivative(
     fn: Callable[[Subject], jax.Array],
     subject: Subject,
@@ -75,9 +81,7 @@ def _derivative(
 
     A projection's loops cannot be reversed, so its Jacobian is formed `dense`, going forward.
     """
-    leaves, structure = jax.tree.flatten(subject)
-    own = jax.tree.leaves(getattr(jax.tree.unflatten(structure, range(len(leaves))), part))
-    places = [i for i in own if change[i] is not None]
+    (leaves, structure), places = jax.tree.flatten(subject), _places(subject, change, part)
     if not places:
         return jnp.asarray(0.0)
 
@@ -100,7 +104,23 @@ def _objective(subject: Subject, steps: int) -> Objective:
 def _value_rule(steps: int, subject: Subject, change: Tree, value: jax.Array) -> jax.Array:
     if not replayable(subject.levels):
         raise TypeError(f"solve's objective has no derivative here: {_UNSAMPLED}.")
-    return _value_tangent(steps, subject, change) * jnp.where(jnp.isnan(value), jnp.nan, 1)
+    nearer = subject.replace(x=_nearer(steps, subject)) if _searched(subject, change) else subject
+    return _value_tangent(steps, nearer, change) * jnp.where(jnp.isnan(value), jnp.nan, 1)
+
+
+def _searched(subject: Subject, change: Tree) -> bool:
+    """A large model's answer will do, unless multipliers are to be read from its noisy gradient."""
+    return subject.dense or bool(_places(subject, change, "region"))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _nearer(steps: int, subject: Subject) -> Tree:
+    def one(subject: Subject) -> Tree:
+        search = subject.search(subject.survey(steps))
+        state = search.advance(subject.start(search), 0.0)
+        return search.objective.unflatten(search.read(state).here.x)
+
+    return run_by_run(one)(subject)
 
 
 @functools.partial(jax.jit, static_argnums=0)

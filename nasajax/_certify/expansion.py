@@ -19,6 +19,7 @@ from nasajax._levels.composition import backward
 
 _MOST_RADII = 8
 _LOPSIDED = 100
+_UNSTEADY = 0.1
 
 
 class Local(NamedTuple):
@@ -95,7 +96,8 @@ def refine(objective: Objective, x: jax.Array, axes: Axes, radius: jax.Array) ->
         size = jnp.minimum(jnp.max(jnp.abs(new.curvature)), 1) + close
         change = jnp.max(jnp.abs(new.curvature - last.curvature)) / size
         change = jnp.where((number > 0) & jnp.isfinite(change), change, jnp.inf)
-        going = (change > close) & (change <= 3 * least)
+        # While a probe reaches across a corner of F, a narrower one finds more curvature.
+        going = (change > close) & ((change <= 3 * least) | (least > _UNSTEADY))
         best = choose(change <= least, choose(change < jnp.inf, last, new), best)
         return best, new, jnp.minimum(change, least), number + 1, going
 
