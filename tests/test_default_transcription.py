@@ -117,16 +117,16 @@ def transcribed(samples, off=None, own_tau=None):
         if off != "fresh_average" and (behind := np.sum((x - mean[:3]) ** 2)) > beta.reach:
             mean = now + np.sqrt(beta.reach / behind) * (mean - now)
     answer = mean[:3] - (off != "final_step") * mean[4:] / beta.value
-    return np.clip(answer, LOWER, UPPER), mean[3], x, *w[:-1], z, beta.value
+    return np.clip(answer, LOWER, UPPER), x, *w[:-1], w[-1], z, beta.value
 
 
 def solved(method):
-    box, record = nj.sets.Box(LOWER, UPPER), ("params", "values", "gradient", "beta")
+    box, record = nj.sets.Box(LOWER, UPPER), ("params", "values", "objective", "gradient", "beta")
     found = nj.solve(
         PROBLEM.on_table(NOISE), X0, KEY, STEPS, method=method, constraint=box, record=record
     )
     last = [column[-1] for column in jax.tree.leaves([found.history[name] for name in record])]
-    return found.params, found.objective, *last
+    return found.params, *last
 
 
 def distance(ours, theirs):

@@ -154,7 +154,7 @@ def test_own_parts_get_certificates_and_intervals():
     levels = [nj.level(lambda x, _, e: x + e, Uniform()), bowl()[1]]
     method = extend.Method(from_the_manual("MSVR")(0.5), extend.Proximal())
     penalty, best = from_the_manual("ElasticNet")(0.75, 1.0), np.array([0.125, -0.625, 0])
-    options = {"method": method, "constraint": penalty, "tol": 0.02, "confidence": 0.999}
+    options = {"method": method, "constraint": penalty, "atol": 1e-3, "confidence": 0.999}
     found = nj.solve(levels, START, KEY, 50_000, **options)
     assert found.status == nj.Status.CONVERGED
     assert (found.interval[0] <= best).all() and (best <= found.interval[1]).all()

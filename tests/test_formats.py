@@ -24,6 +24,7 @@ from tests import stored_runs
 from tests.common import KEY, START, bowl, written_out
 
 DATA = pathlib.Path(__file__).parent / "data"
+NEW = r"refinement:(trust|lead)|\.(excess|settled)$"  # What format 1 lacked.
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +62,10 @@ def test_a_stopped_call_goes_on_to_the_result_that_its_release_gave(name, versio
         expected = list(file.values())
     for _ in ("unfinished", "finished"):
         found = stored_runs.summary(stored_runs.CALLS[name](path))
-        for ours, theirs in zip(found, expected, strict=True):
+        for place, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+            # Version 0.3.0 gave a running average for the objective, and bootstrapped intervals.
+            if version == 1 and (place == 1 or (name == "bootstrap" and place in range(5, 7))):
+                continue
             if name == "solutions":  # Only the first were stored. The rest start from nothing.
                 assert ours.shape == theirs.shape
                 ours, theirs = ours[:50], theirs[:50]
@@ -76,11 +80,13 @@ def test_every_array_of_format_1_lands_where_format_2_has_it(name, stored):
         shutil.unpack_archive(DATA / f"format_{version}.zip", path)
         saved = header(path / name)
         entries = (format_1.migrated(saved) if version == 1 else saved)["contents"]
-        return {label: (shape, dtype) for label, shape, dtype in entries}
+        return {label: (shape, dtype) for label, shape, dtype in entries if "/unused" not in label}
 
     old, new = arrays(1), arrays(2)
+    if name == "bootstrap":  # The sandwich needs no copies of the run.
+        old = {label: kind for label, kind in old.items() if "/bootstrap/" not in label}
     assert old.items() <= new.items()
-    assert all(re.search("refinement:(trust|lead)", label) for label in new.keys() - old.keys())
+    assert all(re.search(NEW, label) for label in new.keys() - old.keys())
 
 
 def test_a_state_is_migrated_wherever_a_sweep_returned_it(tmp_path):
@@ -100,7 +106,8 @@ def test_a_state_is_migrated_wherever_a_sweep_returned_it(tmp_path):
         ]
         old = [name for name, *_ in format_1.migrated(sample | {"contents": contents})["contents"]]
         new = names.of(dict.fromkeys(keys, solution))
-        assert sorted(old) == sorted(n for n in new if not re.search(":(trust|lead)", n))
+        kept = [name for name in old if "/unused" not in name]
+        assert sorted(kept) == sorted(name for name in new if not re.search(NEW, name))
 
     check()
 

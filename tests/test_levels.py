@@ -242,8 +242,9 @@ def test_the_level_above_a_domain_follows_the_clamped_estimate():
         nj.level(lambda x, y, _: y, domain=lambda y: jnp.maximum(y, 0)),
         nj.level(lambda x, y, _: x + 0 * y),
     ]
-    found = nj.solve(levels, 0.55, KEY, 20, method=nj.linasa(0.1, 1.0), record="values")
-    inner, outer = found.history["values"]
+    with pytest.raises(nj.SolveError, match="domain") as caught:
+        nj.solve(levels, 0.55, KEY, 20, method=nj.linasa(0.1, 1.0), record="values")
+    inner, outer = caught.value.solution.history["values"]
     assert inner[0] > 0 == inner[-1]
     np.testing.assert_allclose(outer, inner, atol=1e-6)
 

@@ -163,8 +163,9 @@ def test_rounding_serves_w_and_z_too():
     rises = nj.markov(lambda k, *_: (k + 1, jnp.where(k < 16, 1000, 1000.125)), 0)
     levels = [nj.level(lambda x, _, slope: slope * x, rises)]
     found = nj.solve(levels, 1.0, KEY, 10_000, method=nj.nasa(1e-4, 1e30), output="last")
+    last = found.history["objective"][-1], found.gradient
     expected = 1000 + 0.125 * (1 - np.exp(-1))
-    np.testing.assert_allclose([found.objective, found.gradient], expected, atol=2e-3, rtol=0)
+    np.testing.assert_allclose(last, expected, atol=2e-3, rtol=0)
 
 
 def test_adapt_beta_sees_moves_too_small_to_change_x():

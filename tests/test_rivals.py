@@ -156,7 +156,7 @@ def test_intervals_cover_where_z_is_no_average():
     lower, upper = nj.sweep(run, KEY, 64)
     assert 0.82 < np.mean((lower < 0) & (upper > 0)) < 0.99
     with pytest.raises(ValueError, match="nested_spider lack"):
-        nj.solve(levels, START, KEY, 1, method=nj.nested_spider(), confidence=0.9)
+        nj.solve(levels, np.zeros((100, 3)), KEY, 1, method=nj.nested_spider(), confidence=0.9)
 
 
 @pytest.mark.parametrize("name", ["scsc", "storm", "nested_spider"])

@@ -83,10 +83,9 @@ def test_the_theorems_settings():
 
 
 def test_the_average_weighs_step_k_by_k():
-    found = nj.solve(bowl(), START, KEY, 500, method=FIXED, record=("params", "objective"), every=1)
-    for name in ("params", "objective"):
-        expected = np.average(found.history[name], 0, weights=np.arange(1, 501))
-        np.testing.assert_allclose(getattr(found, name), expected, atol=1e-5)
+    found = nj.solve(bowl(), START, KEY, 500, method=FIXED, record="params", every=1)
+    expected = np.average(found.history["params"], 0, weights=np.arange(1, 501))
+    np.testing.assert_allclose(found.params, expected, atol=1e-5)
 
 
 def test_the_random_iterate_is_drawn_in_proportion_to_tau():

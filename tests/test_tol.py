@@ -2,9 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from scipy import optimize
 
 import nasajax as nj
+from experiments.gauntlet import raw_columns
 from experiments.references import conic, objective
 from tests.common import KEY, START, TARGET, bowl, returns
 
@@ -120,3 +122,41 @@ def test_a_start_at_the_optimum_has_converged():
     )
     assert found.status == nj.Status.CONVERGED
     np.testing.assert_array_equal(found.params, TARGET)
+
+
+def test_raw_columns_in_float32_converge_alike_from_any_start():
+    X, score, rng = raw_columns(5000, 6, 1)
+    y = rng.poisson(np.exp(score / 2))
+    loss = lambda x, _, r: jnp.mean(jnp.exp(r[0] @ x) - r[1] * (r[0] @ x))  # noqa: E731
+    best = sm.Poisson(y, X).fit(disp=0).params
+    for far in 0, 3:
+        start = far / np.abs(X).max(0)
+        levels = [nj.level(loss, nj.minibatch((X, y), 8))]
+        found = nj.solve(levels, start, KEY, 2000, tol=1e-4, method=nj.linasa(0.1, 1e22))
+        move = X @ (np.asarray(found.params, float) - best)
+        assert found.status == nj.Status.CONVERGED and found.settled
+        assert np.mean(np.exp(X @ best) * move**2) / 2 < 1e-7
+
+
+@pytest.mark.parametrize("shape", [(30, 100), (60, 400)])
+def test_few_rows_and_many_parameters(shape):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=shape), rng.normal(size=shape[0])
+    best = X.T @ np.linalg.solve(X @ X.T + 0.1 * len(X) * np.eye(len(X)), y)
+    loss = lambda x, _, r: jnp.mean((r[0] @ x - r[1]) ** 2) + 0.1 * x @ x  # noqa: E731
+    found = nj.solve([nj.level(loss, nj.minibatch((X, y), 4))], 0 * best, KEY, 500, tol=1e-4)
+    assert found.status == nj.Status.CONVERGED
+    np.testing.assert_allclose(found.params, best, atol=1e-3 * np.abs(best).max())
+
+
+def test_a_sampled_test_allows_for_events_that_the_run_has_not_seen():
+    def loss(x, _, u):
+        return x**2 / 2 - x * 3000 * (u < 1 / 3000)
+
+    def run(key):
+        found = nj.solve([nj.level(loss, jax.random.uniform)], 0.0, key, 1500, atol=0.005, tol=0.01)
+        return found.status, found.params
+
+    status, x = np.transpose([jax.jit(run)(key) for key in jax.random.split(KEY, 20)])
+    assert np.mean(np.abs(x) < 0.01) > 0.3  # These runs saw no event, and look perfect.
+    assert np.all(np.abs(x[status == nj.Status.CONVERGED] - 1) < 0.2)

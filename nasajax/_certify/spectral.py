@@ -71,7 +71,7 @@ class Spectral(Search):
             metric = Equilibration(self.objective.on(part), x, self.objective.free).from_scratch()
         else:
             metric = LowRank(jnp.sqrt(admitted(self.objective, known)), None, one, None)
-        rows = _MODEL_ROWS * len(x) + 4096
+        rows = min(_MODEL_ROWS * len(x) + 4096, 2**30)
         stride = jnp.maximum(past.steps // -(-rows // max(past.rows_per_step, 1)), 1)
         blank = self.objective.blank(x)._replace(height=one * jnp.inf)
         best, stride = _Rated(blank, blank.height), stride.astype(jnp.int32)

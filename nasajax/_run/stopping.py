@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from nasajax._certify import tolerance
 from nasajax._certify.finish import finish
 from nasajax._certify.tolerance import Certificate, Tolerance
+from nasajax._jax import trees
 from nasajax._jax.loops import repeat, when
 from nasajax._jax.trees import Count, Flag, Scalar
 from nasajax._levels.survey import finite
@@ -66,7 +67,7 @@ def until_met(
 
     assert first.draws is not None
     blank = unreviewed(loop, first.run) if loop.iteration.reviewers else None
-    found = Certificate.blank(first.run.state.params)._replace(draws=first.draws)
+    found = Certificate.blank(trees.zeros(first.run.state.params))._replace(draws=first.draws)
     carry = first.run, blank, found, first.until, jnp.array(False)
     return repeat(going, stretch, carry)[:3]
 

@@ -69,7 +69,8 @@ def in_parts(
         if folder is None or not folder.saves:
             return stage
         stored = trees.with_keys(folder.read(folder.saves[-1], stage), stage)
-        return sharding.placed_like(stored, stage)
+        until = np.maximum(stored.until, np.int32(stage.until))  # Format 1 also stopped at step 0.
+        return sharding.placed_like(stored._replace(until=until), stage)
 
     def drive(stage: Stage) -> tuple[Run, Reviewed | None]:
         return with_pauses(functools.partial(advance, stage), loop, key, stage.run, stage.until)
