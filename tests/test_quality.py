@@ -108,7 +108,7 @@ def test_an_objective_with_no_minimum_is_reported_as_such(options):
 
         return nj.solve([nj.level(loss)], TARGET, KEY, 2000, **options)
 
-    for slope, bend in jnp.array([[1, 0], [1e-6, 0], [1, -1]]):
+    for slope, bend in jnp.array([[1, 0], [1e-6, 0], [1e6, 0]]):
         with pytest.raises(nj.SolveError, match="no minimum") as caught:
             solve(slope, bend)
         assert caught.value.solution.status == nj.Status.UNBOUNDED

@@ -71,7 +71,8 @@ class Dense(Search):
 
     def read(self, state: descent.Search) -> Reading:
         passes = (state.spent / self.objective.past.steps).astype(jnp.float32)
-        near = ~self._polish(Memory.blank(state.here.x), None).steep(state) & (state.misses < 4)
+        steep = self._polish(Memory.blank(state.here.x), None).steep(state)
+        near = ~steep & (state.misses < 4) & (state.stretch == 1)
         found = state.first, state.here, state.fallen, state.plan.bound
         return Reading(*found, passes, near, state.runaway)
 

@@ -95,7 +95,7 @@ def _advance(
     ending = (gain <= goal.target(unit)) | ~going
     gain += jax.lax.cond(ending, lambda: noise.of_sums(search, state, survey), lambda: 0 * gain)
     found = found.of(search, here, gain, unit, goal)
-    settled = found.met | is_settled(gain, unit / subject.drawn, search, state)
+    settled = found.met | is_settled(gain, unit / subject.drawn, search, state, here)
     found = found._replace(excess=jnp.fmin(gain, found.gap), settled=settled)
     going &= ~found.met
     return _Progress(state, found, goal.target(unit), search.lengths(state), going)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from nasajax._certify import noise
 from nasajax._certify.search import Reading, Search, rounding
 from nasajax._certify.subject import Subject
+from nasajax._curvature.model import Point
 from nasajax._jax.loops import run_by_run
 from nasajax._jax.trees import Tree
 from nasajax._levels.survey import Survey
@@ -36,13 +37,14 @@ class Appraisal(NamedTuple):
 
     @property
     def settled(self) -> jax.Array:
-        return is_settled(self.excess, self.floor, self.search, self.state)
+        return is_settled(self.excess, self.floor, self.search, self.state, self.reading.first)
 
 
-def is_settled(excess: jax.Array, floor: jax.Array, search: Search, state: Tree) -> jax.Array:
-    reading = search.read(state)
-    unseen = jnp.finfo(excess.dtype).eps * jnp.abs(reading.here.height) + rounding(search, state)
-    return (excess <= _SETTLED * floor * reading.near + unseen) & (excess < jnp.inf)
+def is_settled(
+    excess: jax.Array, floor: jax.Array, search: Search, state: Tree, at: Point
+) -> jax.Array:
+    unseen = jnp.finfo(excess.dtype).eps * jnp.abs(at.height) + rounding(search, state, at.x)
+    return (excess <= _SETTLED * floor * search.read(state).near + unseen) & (excess < jnp.inf)
 
 
 def appraise(subject: Subject, survey: Survey, steps: jax.Array) -> Appraisal:

@@ -66,9 +66,8 @@ def proximal(
     return ravel_pytree(region.project_fully(near, unflatten(x))[0])[0]
 
 
-def rounding(search: Search, state: Tree) -> jax.Array:
+def rounding(search: Search, state: Tree, x: jax.Array) -> jax.Array:
     """The excess that the rounding of x and of its gradient may leave."""
-    x = search.read(state).here.x
     # A projection that mixes the entries rounds each as it does the largest.
     sizes = x if search.objective.region.separable else jnp.max(jnp.abs(x))
     return 10 * jnp.sum((jnp.finfo(x.dtype).eps * sizes) ** 2 / search.lengths(state))

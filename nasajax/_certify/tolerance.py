@@ -33,7 +33,7 @@ class Tolerance(Node):
         """
         here, eps = search.read(state).here, jnp.finfo(search.read(state).here.x.dtype).eps
         size, tol = jnp.abs(here.height), 1.0 if self.tol is None else self.tol
-        least = rounding(search, state) / tol / tol + (0 if survey.rows_per_step else size)
+        least = rounding(search, state, here.x) / tol / tol + (0 if survey.rows_per_step else size)
         most = search.energy(state, here.x) / 2 + eps * size
         return noise.typical(search, state, survey) + jnp.fmin(least, most).astype(size.dtype)
 

@@ -58,10 +58,10 @@ class Search(NamedTuple):
 
     @property
     def runaway(self) -> jax.Array:
-        """Whether F seems to have no lower bound: it is far down, far out, and still falling."""
-        (_, gain, _, noise), height = self.plan, self.here.height
-        falling = (gain > 1e-3 * jnp.abs(height)) | ~jnp.isfinite(1e6 * (noise + height))
-        return falling & (height < 0) & (lengths(self.here.x) > FAR)
+        """Whether F seems to have no lower bound: it falls far out, or to the edge of overflow."""
+        height, size, most = self.here.height, lengths(self.here.x), jnp.finfo(self.trust.dtype).max
+        falling = (self.plan.gain > 1e-3 * jnp.abs(height)) & (size > FAR)
+        return (height < 0) & (falling | (size > most**0.4) | (-height > most / 1e6))
 
 
 @dataclasses.dataclass

@@ -59,15 +59,13 @@ class Newton(Refinement):
         # Where F is flat the curvature says little, but steps no longer than the jump are safe.
         beta = jnp.fmax(jnp.sum(model.axes.dual**2), noise / jump)
         sound = wanted & jnp.isfinite(here.height + jnp.sum(0 * here.gradient))
-        restart = sound & (found.moved | (memory.model.radius == 0)) & jnp.isfinite(beta)
-        # An F with no minimum ends at the edge of overflow, where no step is taken either.
-        stationary = sound & (plan.gain <= SIGNIFICANT * plan.noise)
-        stationary &= jnp.isfinite(1e6 * (plan.noise + here.height))
+        bounded = sound & ~found.runaway  # Later samples may yet give F a minimum.
+        restart = bounded & (found.moved | (memory.model.radius == 0)) & jnp.isfinite(beta)
+        stationary = bounded & (plan.gain <= SIGNIFICANT * plan.noise) & jnp.isfinite(plan.noise)
         estimate = Estimate.of(here.w, unflatten(here.gradient))
         fit = Fit(unflatten(here.x), estimate, sound, stationary, here.clamped, found.runaway)
-        learned = (
-            sound & ample & jnp.isfinite(jnp.sum(0 * model.axes.rows * model.axes.dual) + noise)
-        )
+        finite = jnp.isfinite(jnp.sum(0 * model.axes.rows * model.axes.dual) + noise)
+        learned = bounded & ample & finite
         # The first point that is reviewed is kept for good.
         points, heights = jnp.stack([here.x, start]), jnp.stack([here.height, found.first.height])
         noted = jnp.stack([learned, sound & (memory.heights[1] == jnp.inf)])

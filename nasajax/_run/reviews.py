@@ -94,6 +94,7 @@ def _review(loop: Loop, key: jax.Array, run: Run, stop: Count, until: Count) -> 
             flags = jnp.asarray(fit.clamped, jnp.int32), jnp.asarray(fit.runaway)
             new = Reviewed(answer, jnp.array(True), reviewed.memories | {one.name: learned}, *flags)
             reviewed = choose(fit.sound & last, new, reviewed)
+            reviewed = reviewed._replace(runaway=reviewed.runaway | (thrown & fit.runaway))
             restart |= thrown & fit.stationary
         state = choose(restart, _restarted(loop, state, review, clock), state)
         state = state._replace(memories=state.memories | {one.name: choose(going, learned, memory)})

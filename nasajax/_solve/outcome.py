@@ -49,12 +49,13 @@ def conclude(
     extras: dict[str, Any] = {"excess": jnp.nan * objective, "settled": jnp.array(False)}
     if found is not None:
         x, objective, gradient = found[:3]
-        status, clamped, runaway = stopping.verdict(found, status), found.clamped, found.runaway
+        runaway = jnp.where(run.healthy, found.runaway, runaway)
+        status, clamped = stopping.verdict(found, status), found.clamped
         names = "excess", "settled", "stationarity", "gap", "passes"
         extras = {name: getattr(found, name) for name in names}
         extras |= {"exact": finite(levels) & (clamped == 0), "check_draws": found.draws}
-    faults = [status >= Status.DIVERGED, runaway, clamped > 0]
-    status = jnp.select(faults, [status, Status.UNBOUNDED, Status.BAD_DOMAIN], status)
+    faults = [runaway, status >= Status.DIVERGED, clamped > 0]
+    status = jnp.select(faults, [Status.UNBOUNDED, status, Status.BAD_DOMAIN], status)
     ok = status < Status.DIVERGED
     if quantile is not None:
         sides = _void(_sides(loop, own.subject(loop, key), state, reviewed, x, quantile), ok)
