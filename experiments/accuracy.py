@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 
 import nasajax as nj
-from experiments import coverage, gauntlet, references, varied
+from experiments import coverage, gauntlet, honesty, references, varied
 from experiments.common import show, sp500
 
 KEY, ROWS_DRAWN, SEEDS = jax.random.key(7), 200_000, 32
+PARTS = "gauntlet", "portfolios", "varied", "honesty", "coverage"
 # Each is (c, a) in tau = min(c (k + 10)^-a, 1/2).
 SCHEDULES = [[0.1, 0], [0.01, 0], [1, 0.5], [1, 0.75], [3, 0.75], [10, 0.75]]
 
@@ -117,14 +118,14 @@ def raw_units(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="any of: gauntlet, portfolios, varied, coverage")
+    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}")
     parser.add_argument(
         "--data",
         type=pathlib.Path,
         help="a folder of sp500_20, ftse100_64, french49, wine_white and credit_default, as .csv",
     )
     options = parser.parse_args()
-    parts = options.parts or ["gauntlet", "portfolios", "varied", "coverage"]
+    parts = options.parts or PARTS
     if "gauntlet" in parts:
         raw_units(options.data)
     if "portfolios" in parts:
@@ -135,6 +136,10 @@ def main():
             "Mean F - min F after 10,000 steps, on fresh seeds",
             pd.DataFrame.from_dict(rows, orient="index"),
         )
+    if "honesty" in parts:
+        tables = gauntlet.Tables(options.data)
+        problems = (make(tables) for make in gauntlet.FITTED + gauntlet.HELD_OUT)
+        show("What runs say of themselves, against the truth", honesty.measure(problems))
     if "coverage" in parts:
         rows = {}
         for steps, depth in itertools.product((2000, 10_000), (1, 2, 3)):

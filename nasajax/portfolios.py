@@ -142,8 +142,8 @@ def portfolio(
             steps,
             constraint=(region, None) if cvar else region,
             tol=None if simulated else tol,
-            # A riskless answer has no noise for tol to be measured against.
-            atol=None if simulated else float(tol**2 * np.median(np.std(table, 0)) / 100) or None,
+            # A riskless answer, or one on a kink, has little noise to measure tol against.
+            atol=None if simulated else float(10 * tol**2 * np.median(np.std(table, 0))) or None,
             # Exact passes finish a table, so a fit to its samples would only add compile time.
             method=linasa() if simulated else steps_alone(linasa()),
         )

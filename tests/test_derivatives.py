@@ -77,7 +77,9 @@ def test_a_portfolio_in_its_aversion_and_its_cap():
 
 def test_the_value_in_the_radius_of_a_ball_is_the_multiplier():
     def solved(radius):
-        levels = [nj.level(lambda x, _, r: jnp.mean((r[0] @ x - r[1]) ** 2), nj.minibatch((X, Y), 8))]
+        levels = [
+            nj.level(lambda x, _, r: jnp.mean((r[0] @ x - r[1]) ** 2), nj.minibatch((X, Y), 8))
+        ]
         return nj.solve(levels, np.zeros(4), KEY, 500, constraint=nj.sets.L2Ball(radius)).objective
 
     x = np.linalg.solve(X.T @ X / len(X) + 0.01 * np.eye(4), X.T @ Y / len(X))

@@ -213,3 +213,12 @@ def test_the_state_is_linear_in_the_parameters_and_has_no_cliff(size):
     )
     assert {"lead", "metric"} <= found.refinements.keys()
     assert sum(leaf.size for leaf in jax.tree.leaves(found.state)) < 9 * size + 2**22
+
+
+def test_errors_in_a_curvature_of_low_rank_do_not_compound():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(30, 200))
+    images = rows.T @ rows / 30 + 0.1 * rng.normal(size=(200, 200))
+    unit = axes.Axes.diagonal(jnp.ones(200))
+    new, _ = jax.jit(axes.measured)(unit, images, 0.0, jnp.inf, True)
+    assert new.stiffness.min() > 0.5 and new.stiffness.max() < 10

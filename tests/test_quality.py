@@ -26,7 +26,9 @@ def true_excess(x):
 
 def runs(method):
     solve = jax.jit(
-        lambda key, steps: nj.solve(squares(X, Y), np.zeros(6), key, steps, method=method, record=None)
+        lambda key, steps: nj.solve(
+            squares(X, Y), np.zeros(6), key, steps, method=method, record=None
+        )
     )
     return [solve(key, steps) for steps in (100, 3000) for key in jax.random.split(KEY, 10)]
 
@@ -37,7 +39,9 @@ def test_good_runs_know_their_excess_and_are_settled():
     ratios = np.array([one.excess / true_excess(one.params) for one in found])
     assert np.mean(np.abs(np.log(ratios)) < np.log(5)) >= 0.9
     assert all(one.settled for one in found) and "Settled" in repr(found[0])
-    assert found[-1].objective == pytest.approx(np.mean((X @ np.asarray(found[-1].params) - Y) ** 2), rel=1e-4)
+    assert found[-1].objective == pytest.approx(
+        np.mean((X @ np.asarray(found[-1].params) - Y) ** 2), rel=1e-4
+    )
 
 
 def test_poor_runs_know_their_excess_and_are_not_settled():
@@ -58,7 +62,9 @@ def test_a_large_model_knows_its_excess_too():
 
     found = nj.solve(squares(X, y), np.zeros(300), KEY, 100, optimizer=optax.adam(0.01))
     assert np.isnan(found.excess) and not found.settled and "not known" in repr(found)
-    assert found.objective == pytest.approx(np.mean((X @ np.asarray(found.params) - y) ** 2), rel=1e-4)
+    assert found.objective == pytest.approx(
+        np.mean((X @ np.asarray(found.params) - y) ** 2), rel=1e-4
+    )
 
 
 def test_fields_that_are_not_read_are_not_even_traced():

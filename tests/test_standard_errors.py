@@ -20,8 +20,11 @@ ROWS = 2000
 def glm(X, y, logistic):
     def loss(x, _, r):
         score = r[0] @ x
-        return jnp.mean(logistic * jnp.logaddexp(0, score) + (1 - logistic) * jnp.exp(
-            (1 - logistic) * score) - r[1] * score)
+        return jnp.mean(
+            logistic * jnp.logaddexp(0, score)
+            + (1 - logistic) * jnp.exp((1 - logistic) * score)
+            - r[1] * score
+        )
 
     return [nj.level(loss, nj.minibatch((X, y), 8))]
 
@@ -71,7 +74,10 @@ def test_instrumental_regression_agrees_with_linearmodels():
     def moments(x, _, r):
         return r[2].T @ (r[1] - x["intercept"] - x["slope"] * r[0][:, 1]) / len(r[1])
 
-    levels = [nj.level(moments, nj.minibatch((X, y, Z), 8)), nj.level(lambda x, m, _: m @ weight @ m)]
+    levels = [
+        nj.level(moments, nj.minibatch((X, y, Z), 8)),
+        nj.level(lambda x, m, _: m @ weight @ m),
+    ]
     errors = nj.standard_errors(levels, {"intercept": 0.0, "slope": 0.0})
     np.testing.assert_allclose([errors["intercept"], errors["slope"]], fit.std_errors, rtol=0.01)
 
@@ -79,7 +85,10 @@ def test_instrumental_regression_agrees_with_linearmodels():
 def test_mean_deviation_weights_vary_between_tables_as_much_as_it_says():
     def weights(table):
         mean, covariance = 100 * table.mean(0), np.cov(100 * table.T, bias=True)
-        limits = {"bounds": [(0, 1)] * 5, "constraints": {"type": "eq", "fun": lambda x: sum(x) - 1}}
+        limits = {
+            "bounds": [(0, 1)] * 5,
+            "constraints": {"type": "eq", "fun": lambda x: sum(x) - 1},
+        }
         return optimize.minimize(
             lambda x: np.sqrt(x @ covariance @ x) - mean @ x, np.full(5, 0.2), tol=1e-10, **limits
         ).x

@@ -59,3 +59,11 @@ def test_an_iterator_that_ends_or_changes_shape_is_named():
         fit(nj.stream([{"a": TABLE[:4]}] * 20))
     with pytest.raises(ValueError, match="short last batch"):
         fit(nj.stream([{"a": TABLE[:4]}, {"a": TABLE[:3]}]))
+
+
+def test_a_tolerance_is_tested_on_an_iterators_later_batches():
+    rng = np.random.default_rng(0)
+    batches = (2 + rng.normal(size=8) for _ in range(10**6))
+    levels = [nj.level(lambda x, _, r: jnp.mean((x - r) ** 2), nj.stream(batches))]
+    found = nj.solve(levels, 0.0, KEY, 5000, atol=0.01, method=nj.linasa(0.1, 4.0))
+    assert found.status == nj.Status.CONVERGED and found.params == pytest.approx(2, abs=0.1)

@@ -160,3 +160,14 @@ def test_a_sampled_test_allows_for_events_that_the_run_has_not_seen():
     status, x = np.transpose([jax.jit(run)(key) for key in jax.random.split(KEY, 20)])
     assert np.mean(np.abs(x) < 0.01) > 0.3  # These runs saw no event, and look perfect.
     assert np.all(np.abs(x[status == nj.Status.CONVERGED] - 1) < 0.2)
+
+
+def test_spectral_steps_do_not_vouch_for_directions_that_they_cannot_reach():
+    X, score, rng = raw_columns(1000, 260, 1)
+    y, lower = score + rng.normal(size=len(X)), np.r_[-np.inf, np.zeros(259)]
+    sizes = np.abs(X).max(0)
+    least = 2 * optimize.lsq_linear(X / sizes, y, (lower, np.inf), "bvls").cost / len(X)
+    levels = [nj.level(lambda x, _, r: jnp.mean((r[0] @ x - r[1]) ** 2), nj.minibatch((X, y), 8))]
+    found = nj.solve(levels, np.zeros(260), KEY, 500, constraint=nj.sets.Box(lower), tol=0.03)
+    truth = np.mean((X @ np.asarray(found.params, float) - y) ** 2) - least
+    assert truth < 0.01 or (found.status == nj.Status.NOT_CONVERGED and found.excess > truth / 30)

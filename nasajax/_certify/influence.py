@@ -83,7 +83,7 @@ def spread(
 
 
 def deviations(effect: jax.Array, covariance: jax.Array) -> jax.Array:
-    """The standard deviation of each entry of effect @ error, with no square that could overflow."""
+    """The deviation of each entry of effect @ error, with no square that could overflow."""
     top = jnp.max(jnp.abs(effect), 1)
     unit = effect / jnp.where(top > 0, top, 1)[:, None]
     return top * jnp.sqrt(jnp.maximum(jnp.sum(matmul(unit, covariance) * unit, 1), 0))

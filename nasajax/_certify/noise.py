@@ -47,7 +47,7 @@ def typical(search: Search, state: Tree, survey: Survey) -> jax.Array:
 def floor(
     search: Search, state: Tree, survey: Survey, steps: jax.Array, drawn: Scalar
 ) -> jax.Array:
-    """That of an exact fit to `drawn` draws, from independent sections of so many `steps` in all."""
+    """That of an exact fit to `drawn` draws, from independent sections of `steps` in all."""
     height = search.read(state).here.height
     if not survey.rows_per_step:
         return jnp.zeros_like(height)

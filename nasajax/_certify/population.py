@@ -83,8 +83,9 @@ def _checked(levels: Levels, params: Tree, constraint: Constraint) -> tuple[Tree
                 "F or its gradient is not finite at params, or at the minimum near it."
             )
         if jnp.isinf(errors).any():
+            loose = jax.tree.map(jnp.isinf, ravel_pytree(x)[1](errors))
             warnings.warn(
-                f"The data do not identify {named(jax.tree.map(jnp.isinf, ravel_pytree(x)[1](errors)))}. "
+                f"The data do not identify {named(loose)}. "
                 "Columns may be collinear, or classes separated.",
                 RuntimeWarning,
                 stacklevel=4,

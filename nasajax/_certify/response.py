@@ -60,7 +60,7 @@ def respond(objective: Objective, expansion: Expansion, target: jax.Array, flat:
     def solved(added: jax.Array, unused: None) -> tuple[jax.Array, tuple[jax.Array, ...]]:
         left = held + matmul(pushed, expansion.curvature + added)
         to_slopes, to_shift = jnp.split(_solve(left, jnp.concatenate([pushed, shifted], 1)), 2, 1)
-        # Its eigenvalues pass a half where the curvature is under `flat`. McWeeny's steps round them.
+        # Its eigenvalues pass a half where the curvature is under `flat`. Then they are rounded.
         near = functools.reduce(matmul, [flat / 0.19 * to_slopes] * 4)
         null = jax.lax.fori_loop(0, 8, lambda _, p: matmul(matmul(p, p), 3 * eye - 2 * p), near)
         return null, (to_slopes, to_shift, null)
@@ -83,7 +83,7 @@ def newton_step(
 
 
 def _solve(left: jax.Array, right: jax.Array) -> jax.Array:
-    """Gauss-Jordan elimination with partial pivoting. LAPACK would cost a sweep half its threads."""
+    """Gauss-Jordan elimination with pivoting. LAPACK would cost a sweep half its threads."""
     order = jnp.arange(len(left))
 
     def eliminate(j: jax.Array, both: jax.Array) -> jax.Array:

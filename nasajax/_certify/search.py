@@ -38,6 +38,10 @@ class Search:
     def read(self, state: Tree) -> Reading:
         raise NotImplementedError
 
+    def bound(self, state: Tree, gain: jax.Array, unit: jax.Array) -> jax.Array:
+        """The excess that a certificate may claim, where `unit` is that of one step's samples."""
+        return gain
+
     def lengths(self, state: Tree) -> jax.Array:
         """One over M's diagonal."""
         raise NotImplementedError

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from nasajax._certify.search import Reading, Search, admitted, proximal
+from nasajax._certify.stationarity import gap
 from nasajax._curvature.descent import FAR
 from nasajax._curvature.equilibration import Equilibration
 from nasajax._curvature.low_rank import LowRank
@@ -42,6 +43,7 @@ class Progress(NamedTuple):
     stride: jax.Array  # The model reads one in this many samples.
     step: jax.Array
     longest: jax.Array  # The longest step that has served, which shows how flat F may be.
+    flattest: jax.Array  # The same, from the moves of whole rounds.
     idle: jax.Array  # Rounds since the last gain.
     passes: jax.Array
 
@@ -75,7 +77,8 @@ class Spectral(Search):
         stride = jnp.maximum(past.steps // -(-rows // max(past.rows_per_step, 1)), 1)
         blank = self.objective.blank(x)._replace(height=one * jnp.inf)
         best, stride = _Rated(blank, blank.height), stride.astype(jnp.int32)
-        return Progress(metric, blank, best, x, stride, one / 4, one, zero, jnp.float32(0))
+        steps = one / 4, one, 0 * one
+        return Progress(metric, blank, best, x, stride, *steps, zero, jnp.float32(0))
 
     def advance(self, state: Progress, target: Scalar | None) -> Progress:
         rough, fixed = target is None, getattr(self.objective.past, "fixed", True)
@@ -107,8 +110,15 @@ class Spectral(Search):
         runaway = (here.height < 0) & (norm(here.x)[0] > FAR)
         return Reading(first, here, jnp.maximum(fall, 0), gain, state.passes, True, runaway)
 
+    def bound(self, state: Progress, gain: jax.Array, unit: jax.Array) -> jax.Array:
+        """The metric may hide flat directions. Whole rounds' moves show them, as does the gap."""
+        (_, region, _, unflatten), here = self.objective, state.best.point
+        most = gap(region, unflatten(here.x), unflatten(here.gradient)).astype(gain.dtype)
+        least = jnp.where(most < jnp.inf, most * jnp.fmin(most / unit, 1), 0)
+        return jnp.fmax(gain + state.best.gain * state.flattest, least)
+
     def lengths(self, state: Progress) -> jax.Array:
-        return state.metric.scales**2
+        return 1 / state.metric.diagonal()
 
     def energy(self, state: Progress, move: jax.Array) -> jax.Array:
         return state.metric.energy(move)
@@ -147,6 +157,10 @@ class Spectral(Search):
         idle = jnp.where(gained | (s.stride > 1), 0, s.idle + 1)
         # With no gain on all the samples, go on from the trial: the same start would end alike.
         origin = trees.select((s.stride == 1) & jnp.isfinite(after + new.gain), new, best)
+
+        dx, dg = new.point.x - old.point.x, new.point.gradient - old.point.gradient
+        flatness = jnp.where(lower & ~first, s.metric.energy(dx) / jnp.sum(dx * dg), 0)
+        s = s._replace(flattest=jnp.fmax(s.flattest, jnp.fmin(flatness, _FLATTEST**2)))
 
         s = s._replace(first=trees.select(first, new.point, s.first), best=best, stride=stride)
         goal = jnp.where(stride > 1, jnp.maximum(target / 4, _ROUND_GAIN * best.gain), target)

@@ -18,6 +18,7 @@ from nasajax.sets._base import norm
 # One measurement divides an axis's curvature by at most the first, or by the second if it saw
 # next to none. Above the third, the probe went too far to say more than that it did.
 _DROP, _BLIND_DROP, _WILD = 1e4, 10.0, 1e3
+_GROWTH = 100  # Of an old axis's curvature in the new metric, over that which was measured.
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -60,14 +61,14 @@ def conjugate(
     Returns the new rows and images, each one's curvature (absolute, and at least `least`), and in
     row j how much of new row j each old row held.
     """
-    order = jnp.arange(len(rows))
+    order, first = jnp.arange(len(rows)), jnp.maximum(jnp.abs(jnp.sum(rows * images, 1)), least)
 
     def eliminate(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         rows, images, pivots, shares = carry
         own = jnp.maximum(jnp.abs(jnp.sum(rows * images, 1)), least)
         cross = jnp.where(order > j, matmul(rows, images[j]), 0)
         # No positive curvature breaks this bound, which tames any other (Gill and Murray).
-        pivot = jnp.maximum(own[j], jnp.max(cross * (cross / own)) / 2)
+        pivot = jnp.maximum(own[j], jnp.max(cross * (cross / jnp.minimum(own, first))) / 2)
         share = cross / pivot
         rows, images = (a - share[:, None] * a[j] for a in (rows, images))
         return rows, images, pivots.at[j].set(pivot), shares.at[j].add(share)
@@ -76,6 +77,26 @@ def conjugate(
     return jax.lax.fori_loop(
         0, count, eliminate, (rows, images, least, jnp.eye(len(rows), dtype=rows.dtype))
     )
+
+
+def _steadied(axes: Axes, images: jax.Array, least: jax.Array) -> tuple[jax.Array, ...]:
+    """`conjugate`, with a ridge as large as the images' errors if those would otherwise compound.
+
+    They do where the curvature has low rank and probes cross kinks. Its asymmetry shows their size.
+    """
+    product = matmul(axes.rows, images.T)
+    own = jnp.maximum(jnp.abs(jnp.diag(product)), least)
+    error = own * lengths((product - product.T) / jnp.sqrt(own) / jnp.sqrt(own)[:, None])
+
+    def attempt(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        ridge = carry[0] * error
+        rows, _, pivots, shares = conjugate(axes.rows, images + ridge[:, None] * axes.dual, least)
+        grown = ~jnp.all(matmul(pivots, shares**2) < _GROWTH * (own + ridge))
+        return carry[0] + 1, grown & (carry[0] < 2), rows, pivots, shares
+
+    zero = jnp.zeros((), own.dtype)
+    first: tuple[jax.Array, ...] = zero, jnp.array(True), axes.rows, own, product
+    return jax.lax.while_loop(lambda carry: carry[1], attempt, first)[2:]
 
 
 def measured(
@@ -98,7 +119,7 @@ def measured(
     ridge = jnp.finfo(own.dtype).eps ** 1.4 * jnp.sum(axes.dual**2, 0) + longest**-2
     images = jnp.where(tame[:, None], images, 0) + kept[:, None] * axes.dual + ridge * axes.rows
     least = jnp.maximum(kept, 1e-6 * jnp.abs(jnp.sum(axes.rows * images, 1)))
-    rows, _, pivots, shares = conjugate(axes.rows, images, least)
+    rows, pivots, shares = _steadied(axes, images, least)
     changed = jnp.any(((pivots > much) | (pivots < 1 / much)) & ~(blind & afresh))
     roots = jnp.sqrt(pivots)[:, None]
     rows, dual = rows / roots, matmul(shares, axes.dual) * roots

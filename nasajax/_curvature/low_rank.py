@@ -57,6 +57,17 @@ class LowRank(Euclidean):
         """dxᵀ M dx."""
         return trees.square(self.replace(shrink=1 / self.shrink).flattened(self.of_move(dx)))
 
+    def diagonal(self) -> Tree:
+        """M's."""
+        if self.rank is None:
+            return jax.tree.map(lambda scale: scale**-2, self.scales)
+        more = jnp.where(jnp.arange(len(self.shrink)) < self.rank, self.shrink**-2 - 1, 0)
+
+        def one(scale: jax.Array, basis: jax.Array) -> jax.Array:
+            return (1 + jnp.tensordot(more, basis**2, 1, precision="highest")) / scale**2
+
+        return jax.tree.map(one, self.scales, self.basis)
+
     def of_move(self, dx: Tree) -> Tree:
         return jax.tree.map(jnp.divide, dx, self.scales)
 

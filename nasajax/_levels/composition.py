@@ -145,10 +145,13 @@ class BoundLevel(Node):
         moved, sample = self.sampler.take(drawn, state, x)
         return checks.carried(moved, state, "sampler's state"), sample
 
-    def take_many(self, drawn: Tree, state: Tree, x: Tree) -> tuple[Tree, Tree]:
+    def take_many(
+        self, drawn: Tree, state: Tree, x: Tree, count: int | None = None
+    ) -> tuple[Tree, Tree]:
+        """The `count` is needed where a sampler draws nothing ahead, as an iterator's does."""
         if state is None:
             return jax.vmap(lambda one: self.take(one, None, x))(drawn)
-        return jax.lax.scan(lambda state, one: self.take(one, state, x), state, drawn)
+        return jax.lax.scan(lambda state, one: self.take(one, state, x), state, drawn, count)
 
 
 class Composition(Node):

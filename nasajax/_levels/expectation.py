@@ -165,7 +165,7 @@ def sum_draws(
     chunks = -(-draws // chunk)
 
     def take(state: Tree, i: Scalar) -> tuple[Tree, Tree]:
-        return level.take_many(_draw(level, source, i, chunk), state, x)
+        return level.take_many(_draw(level, source, i, chunk), state, x, chunk)
 
     def term(state: Tree, i: jax.Array) -> tuple[Tree, Tree]:
         state, samples = take(state, i)
