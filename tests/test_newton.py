@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import optimize
 
 import nasajax as nj
 from experiments import gauntlet
 from nasajax._curvature import axes, subproblem
+from nasajax._curvature.low_rank import LowRank
 from nasajax._levels.binding import bind
 from nasajax._levels.replay import Replay
 from nasajax.sets._icg import bind_constraint
@@ -193,16 +195,30 @@ def test_bfgs_meets_the_secant_equation_and_keeps_both_roots_in_step():
     np.testing.assert_allclose(new.rows @ new.dual.T, np.eye(5), atol=1e-4)
 
 
-@pytest.mark.parametrize("penalised", [False, True])
-def test_a_large_model_in_raw_units_comes_near_the_exact_fit(penalised):
+@pytest.mark.parametrize("kind", ["free", "box", "lasso"])
+def test_a_large_model_in_raw_units_comes_near_the_exact_fit(kind):
     table, score, rng = gauntlet.raw_columns(6000, 300, 0)
-    # Under a penalty the metric is only diagonal, so the columns must be centred.
-    table = table[:, 1:] - table[:, 1:].mean(0) if penalised else table
     y, sizes = score + rng.normal(size=len(score)), np.sqrt(np.mean(table**2, 0))
-    levels, lasso = squares(table, y), nj.penalties.L1(1e-6 * sizes) if penalised else None
-    found = nj.solve(levels, 0 * sizes, KEY, 4000, constraint=lasso).params
-    best = np.linalg.lstsq(table / sizes, y)[0] / sizes
-    assert np.mean((table @ (found - best)) ** 2) < (4 if penalised else 2.5) * 300 / 32_000
+    lower = np.r_[-np.inf, np.full(299, 0 if kind == "box" else -np.inf)]
+    region = {"box": nj.sets.Box(lower), "lasso": nj.penalties.L1(1e-7 * sizes)}.get(kind)
+    found = nj.solve(squares(table, y), 0 * sizes, KEY, 4000, constraint=region).params
+    Q, R = np.linalg.qr(table / sizes)
+    best = optimize.lsq_linear(R, Q.T @ y, (lower, np.inf), "bvls").x / sizes
+    ours, least = (np.mean((table @ np.asarray(x, float) - y) ** 2) for x in (found, best))
+    assert ours - least < 2.5 * 300 / 32_000
+
+
+@hypothesis.given(st.integers(0, 10**6))
+def test_a_box_step_in_a_low_rank_metric_is_the_quadratic_programs(seed):
+    rng, box = np.random.default_rng(seed), nj.sets.Box(0, 1).bind(jnp.zeros(40))
+    basis, scales = np.linalg.qr(rng.normal(size=(40, 3)))[0].T, 10 ** rng.uniform(-1, 0, 40)
+    shrink, x = 10 ** rng.uniform(-2, 0, 3), rng.random(40)
+    target, rank = x + rng.normal(size=40) * scales, rng.integers(4)
+    root = (np.eye(40) + basis[:rank].T * (1 / shrink[:rank] - 1) @ basis[:rank]) / scales
+    best = optimize.lsq_linear(root, root @ target, (0, 1), "bvls").x
+    metric = LowRank(*map(jnp.asarray, (scales, basis, shrink, rank)))
+    ours = np.clip(jax.jit(LowRank.prox)(metric, box, target, 1.0, x), 0, 1)
+    assert np.linalg.norm(root @ (ours - best)) < 0.05 * np.linalg.norm(root @ (best - x))
 
 
 @pytest.mark.parametrize("size", [2**16 + 1, 2**24])

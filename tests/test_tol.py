@@ -162,12 +162,16 @@ def test_a_sampled_test_allows_for_events_that_the_run_has_not_seen():
     assert np.all(np.abs(x[status == nj.Status.CONVERGED] - 1) < 0.2)
 
 
-def test_spectral_steps_do_not_vouch_for_directions_that_they_cannot_reach():
+def test_a_large_model_in_raw_units_is_finished_in_a_box_and_not_vouched_for_in_a_ball():
     X, score, rng = raw_columns(1000, 260, 1)
     y, lower = score + rng.normal(size=len(X)), np.r_[-np.inf, np.zeros(259)]
     sizes = np.abs(X).max(0)
     least = 2 * optimize.lsq_linear(X / sizes, y, (lower, np.inf), "bvls").cost / len(X)
     levels = [nj.level(lambda x, _, r: jnp.mean((r[0] @ x - r[1]) ** 2), nj.minibatch((X, y), 8))]
-    found = nj.solve(levels, np.zeros(260), KEY, 500, constraint=nj.sets.Box(lower), tol=0.03)
+    found = nj.solve(levels, np.zeros(260), KEY, 500, constraint=nj.sets.Box(lower), tol=1e-3)
     truth = np.mean((X @ np.asarray(found.params, float) - y) ** 2) - least
-    assert truth < 0.01 or (found.status == nj.Status.NOT_CONVERGED and found.excess > truth / 30)
+    assert found.status == nj.Status.CONVERGED and truth < 1e-4
+
+    # A ball has one scale for all the entries, so spectral steps see only the largest columns.
+    found = nj.solve(levels, np.zeros(260), KEY, 500, constraint=nj.sets.L2Ball(100), tol=0.01)
+    assert found.objective > least and found.status == nj.Status.NOT_CONVERGED and not found.settled

@@ -64,13 +64,20 @@ def _blur(point: Point) -> jax.Array:
     return 32 * jnp.finfo(point.height.dtype).eps * jnp.abs(point.height)
 
 
+def _alike(slopes: jax.Array) -> jax.Array:
+    """Whether the entries are of about one size. If not, a set's one scale hides most of them."""
+    logs = jnp.log(jnp.abs(slopes) / trees.magnitude(slopes) * len(slopes) ** 0.5)
+    return ~(jnp.mean(logs, where=slopes != 0) < -2.5)
+
+
 class Spectral(Search):
     def start(self, x: jax.Array, known: jax.Array | None) -> Progress:
         """What is `known` is a step length for each entry."""
         past, one, zero = self.objective.past, jnp.ones((), x.dtype), jnp.int32(0)
         if known is None:
             part = jnp.minimum(past.steps, past.steps // 16 + 64)
-            metric = Equilibration(self.objective.on(part), x, self.objective.free).from_scratch()
+            free = self.objective.region.entrywise
+            metric = Equilibration(self.objective.on(part), x, free).from_scratch()
         else:
             metric = LowRank(jnp.sqrt(admitted(self.objective, known)), None, one, None)
         rows = min(_MODEL_ROWS * len(x) + 4096, 2**30)
@@ -108,7 +115,8 @@ class Spectral(Search):
             self.objective.free & (jnp.abs(fall - by_slopes) < _blur(first)), by_slopes, fall
         )
         runaway = (here.height < 0) & (norm(here.x)[0] > FAR)
-        return Reading(first, here, jnp.maximum(fall, 0), gain, state.passes, True, runaway)
+        near = self.objective.region.entrywise or _alike(first.gradient * state.metric.scales)
+        return Reading(first, here, jnp.maximum(fall, 0), gain, state.passes, near, runaway)
 
     def bound(self, state: Progress, gain: jax.Array, unit: jax.Array) -> jax.Array:
         """The metric may hide flat directions. Whole rounds' moves show them, as does the gap."""
@@ -132,8 +140,19 @@ class Spectral(Search):
         return state.best.gain * state.longest
 
     def _step(self, metric: LowRank, x: jax.Array, gradient: jax.Array, step: Scalar) -> jax.Array:
+        return self._aimed(metric, x, gradient, step)[1]
+
+    def _aimed(
+        self, metric: LowRank, x: jax.Array, gradient: jax.Array, step: Scalar
+    ) -> tuple[jax.Array, jax.Array]:
+        """A step's end before the proximal map, and after."""
+
+        def nearest(target: jax.Array) -> jax.Array:
+            return proximal(self.objective, target, step * metric.scales**2, x)
+
         target = x - step * metric.direction(gradient)
-        return proximal(self.objective, target, step * metric.scales**2, x)
+        target = target if self.objective.free else metric.shifted(nearest, target, x)
+        return target, nearest(target)
 
     def _rated(self, metric: LowRank, point: Point) -> _Rated:
         """With the gain of one step in the metric."""
@@ -142,8 +161,9 @@ class Spectral(Search):
             return _Rated(
                 point, jnp.sum(metric.flattened(metric.of_slope(point.gradient)) ** 2) / 2
             )
-        u = self._step(metric, x, point.gradient, 1)
+        target, u = self._aimed(metric, x, point.gradient, 1)
         normal = (x - u) / metric.scales**2 - point.gradient
+        normal = normal if metric.rank is None else (target - u) / metric.scales**2
         gain = nearing(region, unflatten(x), unflatten(u), normal)
         return _Rated(point, metric.energy(u - x) / 2 + gain)
 
@@ -212,7 +232,9 @@ def _spectral_step(
     metric: LowRank, dx: jax.Array, dg: jax.Array, step: jax.Array, short: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Barzilai and Borwein's long step, or a recent short one where the two disagree."""
-    moved = metric.flattened(metric.of_slope(jnp.where(dx == 0, 0, dg)))  # Not entries at a bound.
+    # Entries at a bound do not count, unless a stiff direction needs them to cancel.
+    held = (dx == 0) & (metric.rank is None or metric.rank == 0)
+    moved = metric.flattened(metric.of_slope(jnp.where(held, 0, dg)))
     curve = jnp.sum(dx * dg)
     long, brief = metric.energy(dx) / curve, curve / jnp.sum(moved**2)
     convex = (curve > 0) & jnp.isfinite(long)

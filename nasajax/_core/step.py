@@ -24,7 +24,7 @@ class Position(NamedTuple):
         That is its projection on a set, or its image under a penalty's proximal map. It comes with
         this position, whose x is unchanged but whose set has learned from the call.
         """
-        target = clock.metric.prox(region, target, length)
+        target = clock.metric.prox(region, target, length, self.x)
         point, state = region.project_from(target, self.x, self.set_state, clock.age)
         return point, self._replace(set_state=state)
 

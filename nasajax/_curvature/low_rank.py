@@ -1,12 +1,27 @@
 """Metrics that are cheap enough for every step."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
 from nasajax._jax import trees
 from nasajax._jax.node import Node
 from nasajax._jax.trees import Scalar, Tree
-from nasajax.sets._base import Set
+from nasajax.sets._base import Everything, Set
+
+_CLOSE, _MOST_SECANTS = 1e-3, 24
+
+
+class _Pull(NamedTuple):
+    pull: jax.Array  # Along each stiff direction.
+    slope: jax.Array  # Of the dual problem.
+    gap: jax.Array  # Twice the duality gap.
+    size: jax.Array  # The square of the move that it gives.
+
+
+_Carry = tuple[_Pull, jax.Array, jax.Array]  # With the next step's length, and the steps made.
 
 
 class Euclidean(Node):
@@ -24,7 +39,8 @@ class Euclidean(Node):
         """A gradient, in those units."""
         return z
 
-    def prox(self, region: Set, target: Tree, length: Scalar) -> Tree:
+    def prox(self, region: Set, target: Tree, length: Scalar, x: Tree) -> Tree:
+        """A point whose plain projection is the proximal point of `target`, a step from x."""
         return region.prox(target, length)
 
 
@@ -57,14 +73,18 @@ class LowRank(Euclidean):
         """dxᵀ M dx."""
         return trees.square(self.replace(shrink=1 / self.shrink).flattened(self.of_move(dx)))
 
+    @property
+    def _added(self) -> jax.Array:
+        """The curvature along each row of the basis, less the 1 that all directions have."""
+        return jnp.where(jnp.arange(len(self.shrink)) < self.rank, self.shrink**-2 - 1, 0)
+
     def diagonal(self) -> Tree:
         """M's."""
         if self.rank is None:
             return jax.tree.map(lambda scale: scale**-2, self.scales)
-        more = jnp.where(jnp.arange(len(self.shrink)) < self.rank, self.shrink**-2 - 1, 0)
 
         def one(scale: jax.Array, basis: jax.Array) -> jax.Array:
-            return (1 + jnp.tensordot(more, basis**2, 1, precision="highest")) / scale**2
+            return (1 + jnp.tensordot(self._added, basis**2, 1, precision="highest")) / scale**2
 
         return jax.tree.map(one, self.scales, self.basis)
 
@@ -74,5 +94,50 @@ class LowRank(Euclidean):
     def of_slope(self, z: Tree) -> Tree:
         return trees.multiply(z, self.scales)
 
-    def prox(self, region: Set, target: Tree, length: Scalar) -> Tree:
-        return region.prox_by_entry(target, self.of_slope(trees.scale(length, self.scales)))
+    def prox(self, region: Set, target: Tree, length: Scalar, x: Tree) -> Tree:
+        lengths = self.of_slope(trees.scale(length, self.scales))
+        if type(region) is not Everything:
+            near = region.project_fully
+            target = self.shifted(lambda t: near(region.prox_by_entry(t, lengths), x)[0], target, x)
+        return region.prox_by_entry(target, lengths)
+
+    def shifted(self, nearest: Callable[[Tree], Tree], target: Tree, x: Tree) -> Tree:
+        """The point that `nearest`, a proximal map in D alone, takes to the `target`'s image in M.
+
+        It is the target moved along the stiff directions, by as much as makes up for what the map
+        does along them. That is a convex problem in a few numbers, solved by secant steps.
+        """
+        if self.rank is None:
+            return target
+        more = self._added
+
+        def moved(pull: jax.Array) -> Tree:
+            along = jax.tree.map(
+                lambda b: jnp.tensordot(pull, b, 1, precision="highest"), self.basis
+            )
+            return trees.sub(target, self.of_slope(along))
+
+        def tried(pull: jax.Array) -> _Pull:
+            u = nearest(moved(pull))
+            pushed = self.of_move(trees.sub(u, target))
+            felt = jax.vmap(trees.dot, (0, None))(self.basis, pushed)
+            slope = jnp.where(more > 0, pull / more - felt, 0)
+            size = trees.square(self.of_move(trees.sub(u, x)))
+            return _Pull(pull, slope, jnp.sum(more * slope**2), size)
+
+        def secant(carry: _Carry) -> _Carry:
+            last, step, made = carry
+            new = tried(last.pull - step * last.slope)
+            ahead = jnp.sum(new.slope * last.slope) / jnp.sum(last.slope**2)
+            # A step that goes far past the least point of its line is taken again, shorter.
+            kept = trees.select((made == 0) | (ahead > -0.5), new, last)
+            step = jnp.where(made == 0, step, step / jnp.maximum(1 - ahead, 0.1))
+            return kept, step, made + 1
+
+        def going(carry: _Carry) -> jax.Array:
+            return (carry[0].gap > _CLOSE * carry[0].size) & (carry[2] < _MOST_SECANTS)
+
+        zero = 0 * more
+        blank = _Pull(zero, zero, (self.rank > 0).astype(zero.dtype), zero[0])
+        pull = jax.lax.while_loop(going, secant, (blank, 1 + zero[0], jnp.int32(0)))[0].pull
+        return jax.lax.cond(self.rank > 0, moved, lambda _: target, pull)

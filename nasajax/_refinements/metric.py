@@ -18,14 +18,14 @@ from nasajax._jax.trees import Tree
 from nasajax._levels.composition import Composition
 from nasajax._levels.replay import replayable
 from nasajax._support import checks
-from nasajax.sets._base import Everything, Set
+from nasajax.sets._base import Set
 
 
 class Metric(Refinement):
     """Steps in a learned metric: a diagonal, and up to `rank` stiff directions.
 
-    It is for more than `min_size` parameters. Stiff directions need a problem with no constraint,
-    and fewer are kept as the parameters grow, so memory is linear in them.
+    It is for more than `min_size` parameters. Stiff directions need a constraint, if any, that takes
+    each entry by itself. Fewer are kept as the parameters grow, so memory is linear in them.
     """
 
     static = ("min_size", "rank", "free")
@@ -37,7 +37,7 @@ class Metric(Refinement):
         self.rank = checks.count(rank, "Metric's rank")
 
     def bind(self, estimator: Estimator, levels: Composition, x: Tree, region: Set) -> Self | None:
-        size, free = trees.size(x), type(region) is Everything
+        size, free = trees.size(x), region.entrywise
         if size <= self.min_size or not replayable(levels):
             return None
         return self.replace(rank=affordable(self.rank * free, size), free=free)

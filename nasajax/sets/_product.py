@@ -83,6 +83,10 @@ class Product(Set):
         flags |= {name: any(getattr(part, name) for part in parts) for name in _OF_ANY_PART}
         return self.replace(parts=parts, **flags)
 
+    @property
+    def entrywise(self) -> bool:
+        return all(part.entrywise for part in self.parts)
+
     def penalty(self, x: Tree) -> Scalar:
         return sum(part.penalty(p) for part, p in zip(self.parts, self.split(x), strict=True))
 
