@@ -6,22 +6,24 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from nasajax._curvature.axes import conjugate, matmul
 from nasajax._jax import trees
 from nasajax._jax.node import Node
 from nasajax._jax.trees import Scalar, Tree
 from nasajax.sets._base import Everything, Set
 
-_CLOSE, _MOST_SECANTS = 1e-3, 24
+_CLOSE, _MOST_STEPS = 1e-3, 24
 
 
 class _Pull(NamedTuple):
     pull: jax.Array  # Along each stiff direction.
     slope: jax.Array  # Of the dual problem.
+    step: jax.Array  # Newton's.
     gap: jax.Array  # Twice the duality gap.
     size: jax.Array  # The square of the move that it gives.
 
 
-_Carry = tuple[_Pull, jax.Array, jax.Array]  # With the next step's length, and the steps made.
+_Carry = tuple[_Pull, jax.Array, jax.Array]  # With the share of its step to take, and the steps made.
 
 
 class Euclidean(Node):
@@ -105,11 +107,15 @@ class LowRank(Euclidean):
         """The point that `nearest`, a proximal map in D alone, takes to the `target`'s image in M.
 
         It is the target moved along the stiff directions, by as much as makes up for what the map
-        does along them. That is a convex problem in a few numbers, solved by secant steps.
+        does along them. That is a convex problem in a few numbers, solved by Newton's method.
         """
         if self.rank is None:
             return target
-        more = self._added
+        more, eps = self._added, jnp.finfo(self.shrink.dtype).eps
+        least = jnp.full_like(more, 10 * eps)
+
+        def products(v: Tree) -> jax.Array:
+            return jax.vmap(trees.dot, (0, None))(self.basis, v)
 
         def moved(pull: jax.Array) -> Tree:
             along = jax.tree.map(
@@ -118,26 +124,32 @@ class LowRank(Euclidean):
             return trees.sub(target, self.of_slope(along))
 
         def tried(pull: jax.Array) -> _Pull:
-            u = nearest(moved(pull))
-            pushed = self.of_move(trees.sub(u, target))
-            felt = jax.vmap(trees.dot, (0, None))(self.basis, pushed)
+            # The map takes each entry by itself, so its derivative is diagonal.
+            ones = jax.tree.map(jnp.ones_like, target)
+            u, loose = jax.jvp(nearest, (moved(pull),), (ones,))
+            felt = products(self.of_move(trees.sub(u, target)))
             slope = jnp.where(more > 0, pull / more - felt, 0)
+            bend = jax.vmap(lambda row: products(trees.multiply(row, loose)))(self.basis)
+            bend = (more > 0) * bend * (more > 0)[:, None] + jnp.diag(1 / jnp.where(more > 0, more, 1))
+            rows, _, pivots, _ = conjugate(jnp.eye(len(more), dtype=more.dtype), bend, least)
+            step = matmul(matmul(rows, slope) / pivots, rows)
             size = trees.square(self.of_move(trees.sub(u, x)))
-            return _Pull(pull, slope, jnp.sum(more * slope**2), size)
+            return _Pull(pull, slope, step, jnp.sum(more * slope**2), size)
 
-        def secant(carry: _Carry) -> _Carry:
-            last, step, made = carry
-            new = tried(last.pull - step * last.slope)
-            ahead = jnp.sum(new.slope * last.slope) / jnp.sum(last.slope**2)
+        def newton(carry: _Carry) -> _Carry:
+            last, share, made = carry
+            new = tried(last.pull - share * last.step)
+            ahead = jnp.sum(new.slope * last.step) / jnp.sum(last.slope * last.step)
             # A step that goes far past the least point of its line is taken again, shorter.
-            kept = trees.select((made == 0) | (ahead > -0.5), new, last)
-            step = jnp.where(made == 0, step, step / jnp.maximum(1 - ahead, 0.1))
-            return kept, step, made + 1
+            past = ahead < -0.3
+            return trees.select(past, last, new), jnp.where(past, share / (1 - ahead), 1), made + 1
 
         def going(carry: _Carry) -> jax.Array:
-            return (carry[0].gap > _CLOSE * carry[0].size) & (carry[2] < _MOST_SECANTS)
+            last, _, made = carry
+            lost = jnp.all(jnp.abs(last.step) < 4 * eps * jnp.abs(last.pull).max())
+            return (last.gap > _CLOSE * last.size) & (made < _MOST_STEPS) & ~lost
 
         zero = 0 * more
-        blank = _Pull(zero, zero, (self.rank > 0).astype(zero.dtype), zero[0])
-        pull = jax.lax.while_loop(going, secant, (blank, 1 + zero[0], jnp.int32(0)))[0].pull
+        blank = _Pull(zero, zero, zero, (self.rank > 0).astype(zero.dtype), zero[0])
+        pull = jax.lax.while_loop(going, newton, (blank, 1 + zero[0], jnp.int32(0)))[0].pull
         return jax.lax.cond(self.rank > 0, moved, lambda _: target, pull)
