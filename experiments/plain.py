@@ -34,7 +34,7 @@ def _functions(levels, keys):
 
 def _mix(*terms):
     """The sum of weights times pytrees, given in turn."""
-    return jax.tree.map(lambda *v: sum(map(jnp.multiply, terms[::2], v)), *terms[1::2])
+    return jax.tree.map(lambda *v: sum(map(jnp.multiply, terms[::2], v, strict=True)), *terms[1::2])
 
 
 def _gradient(fns, x, w):

@@ -68,7 +68,7 @@ def in_solve(trial: Trial) -> None:
     for name, other in others.items():
         states = (jax.tree.leaves(trees.without_keys(run.state)) for run in (whole, other))
         _require(
-            all(map(np.array_equal, *states)),
+            all(map(np.array_equal, *states, strict=True)),
             f"A run that was {name} differs from an unbroken one. Keep all that changes in the "
             "part's state, and take randomness only from the keys that it is given.",
         )

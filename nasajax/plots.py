@@ -4,7 +4,7 @@ Each draws on `ax`, or on a new figure, and returns the axes.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,16 +17,14 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.lines import Line2D
 
-Item = TypeVar("Item", Solution, RateStudy)
-
 
 def convergence(
     solutions: Solution | Mapping[str, Solution],
     name: str = "objective",
     *,
     optimum: float | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """A recorded scalar against steps. Many runs are drawn as a median in a 10-90% band.
 
     Args:
@@ -53,8 +51,8 @@ def convergence(
 
 
 def sweep(
-    table: "pd.DataFrame", x: str, y: str, *, by: str | None = None, ax: "Axes | None" = None
-) -> "Axes":
+    table: pd.DataFrame, x: str, y: str, *, by: str | None = None, ax: Axes | None = None
+) -> Axes:
     """A column of `nasajax.table` against a swept axis: the median over seeds in a 10-90% band.
 
     Failed runs, which are NaN, are left out, and a cross on the top edge marks where they were.
@@ -88,8 +86,8 @@ def rates(
     studies: RateStudy | Mapping[str, RateStudy],
     against: str = "steps",
     *,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """E V against "steps", "samples" or "oracle_calls". Dashes are V's 95% quantile."""
     ax, lines = _axes(ax), {}
     for label, study in _labelled(studies).items():
@@ -100,7 +98,7 @@ def rates(
     return _label(ax, against.replace("_", " "), "V at the random iterate", lines)
 
 
-def _axes(ax: "Axes | None") -> "Axes":
+def _axes(ax: Axes | None) -> Axes:
     if ax is not None:
         return ax
     import matplotlib.pyplot as plt
@@ -108,12 +106,12 @@ def _axes(ax: "Axes | None") -> "Axes":
     return plt.subplots(layout="constrained")[1]
 
 
-def _labelled(items: Item | Mapping[str, Item]) -> Mapping[str, Item]:
+def _labelled[Item: (Solution, RateStudy)](items: Item | Mapping[str, Item]) -> Mapping[str, Item]:
     return items if isinstance(items, Mapping) else {"": items}
 
 
-def _band(ax: "Axes", x: ArrayLike, groups: Iterable[ArrayLike], **style: Any) -> "Line2D":
-    finite = [np.asarray(group)[np.isfinite(group)] for group in groups]
+def _band(ax: Axes, x: ArrayLike, groups: Iterable[ArrayLike], **style: Any) -> Line2D:
+    finite = [group[np.isfinite(group)] for group in map(np.asarray, groups)]
     rows = [np.quantile(g, [0.1, 0.5, 0.9]) if g.size else [np.nan] * 3 for g in finite]
     low, middle, high = np.array(rows).T
     (line,) = ax.plot(x, middle, **style)
@@ -121,7 +119,7 @@ def _band(ax: "Axes", x: ArrayLike, groups: Iterable[ArrayLike], **style: Any) -
     return line
 
 
-def _label(ax: "Axes", x: str, y: str, lines: Mapping[str, "Line2D"]) -> "Axes":
+def _label(ax: Axes, x: str, y: str, lines: Mapping[str, Line2D]) -> Axes:
     """Users' names stay text: "$" starts no formula, and "_" hides nothing from the legend."""
     texts = [ax.set_xlabel(x), ax.set_ylabel(y)]
     if list(lines) != [""]:

@@ -52,7 +52,7 @@ _RISKS: dict[str, tuple[Callable[..., list[Level]], Callable[..., float]]] = {
 class Allocation:
     """A portfolio, with its figures per period on the table, or on 100,000 simulated rows."""
 
-    weights: "pd.Series"
+    weights: pd.Series
     mean: float
     risk: float
     turnover: float  # The sum of |weights - holdings|; NaN with no holdings.

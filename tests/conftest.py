@@ -9,7 +9,7 @@ import matplotlib
 import pytest
 
 # The suite is mostly compiling. So XLA optimises no machine code, unless a test asks for
-# `optimised`, and uses its older code generator. Programs are kept from one run to the next.
+# `optimised`. Programs are kept from one run to the next.
 SETTINGS = {
     "jax_disable_most_optimizations": True,
     "jax_compilation_cache_dir": str(pathlib.Path.home() / ".cache" / "nasajax-tests"),
@@ -20,8 +20,7 @@ for name, value in SETTINGS.items():
     if name.upper() not in os.environ:
         os.environ[name.upper()] = str(value)  # For the processes that tests start.
         jax.config.update(name, value)
-older = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
-os.environ.setdefault("XLA_FLAGS", f"--xla_cpu_parallel_codegen_split_count=1{older}")
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 gc.set_threshold(100_000, 50, 1000)  # Tracing makes many small objects.
 matplotlib.use("Agg")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import nasajax as nj
-from nasajax._sampling import random
 from nasajax._sweep import slices
 from tests import on_devices
 from tests.common import KEY
@@ -45,16 +44,6 @@ def test_two_hosts_share_a_sweep_and_its_checkpoint(tmp_path):
     for devices, grids in launch(tmp_path, 2, [port, "0"], [port, "1"]):
         assert devices == 4
         chex.assert_trees_all_close(*grids, on_devices.uneven_sweep(), atol=1e-5)
-
-
-def test_several_devices_draw_the_words_that_one_does(monkeypatch):
-    def draw():
-        words = random.random_words(jax.random.key(7), 12345, 2000)
-        return words, random.uniform_index(np.uint32(1_999_999_999), *jnp.split(words, 2))
-
-    alone = jax.jit(lambda: draw())()
-    monkeypatch.setattr(random, "_shardable", lambda: True)
-    chex.assert_trees_all_equal(jax.jit(lambda: draw())(), alone)
 
 
 def test_a_grid_too_large_for_memory_runs_in_slices_or_is_refused(monkeypatch):

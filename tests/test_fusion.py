@@ -41,8 +41,6 @@ LEVELS = {
 }
 
 
-# The code generator that users get.
-EMITTERS = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only CPU loops are fused")
 
 
@@ -52,7 +50,7 @@ def is_fused(fn, *args):
 
 def profiled(folder, fn, *args):
     """The result, and the kernels that XLA really launched for it."""
-    compiled = jax.jit(lambda *args: fn(*args), compiler_options=EMITTERS).lower(*args).compile()
+    compiled = jax.jit(lambda *args: fn(*args)).lower(*args).compile()
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with jax.profiler.trace(folder, profiler_options=options):
@@ -83,9 +81,8 @@ def test_only_loops_that_fit_are_fused_and_results_are_unchanged(
     if fits:
         assert launches < 3 * STEPS
         monkeypatch.setenv("NASAJAX_FUSION", "0")
-        unfused, launches = profiled(tmp_path / "off", run, KEY)
+        unfused, _ = profiled(tmp_path / "off", run, KEY)
         assert not is_fused(lambda key: run(key), KEY)
-        assert launches > 10 * STEPS or jax.__version_info__ >= (0, 11)  # Those fuse some unasked.
         np.testing.assert_allclose(unfused, found, atol=1e-6)
 
 

@@ -105,7 +105,8 @@ def _of_run(objective: Objective, expansion: Expansion, steps: Count) -> Spread:
 
         def chunk(index: jax.Array) -> tuple[jax.Array, jax.Array]:
             samples, weights = zip(*(part.take(index) for part in parts), strict=True)
-            pulls = map(functools.partial(influence.pulls, objective, expansion), group, samples)
+            pull = functools.partial(influence.pulls, objective, expansion)
+            pulls = map(pull, group, samples, strict=True)
             return functools.reduce(jnp.add, pulls), weights[0]
 
         return influence.spread(chunk, parts[0].number, 1.0 * each * past.steps, 1.0 * each * steps)

@@ -18,7 +18,7 @@ from nasajax._curvature.low_rank import LowRank
 from nasajax._curvature.model import Point
 from nasajax._curvature.subproblem import nearing
 from nasajax._jax import trees
-from nasajax._jax.trees import Scalar
+from nasajax._jax.trees import Flag, Scalar
 from nasajax.sets._base import norm
 
 _MODEL_ROWS = 200  # For each parameter.
@@ -28,6 +28,7 @@ _MEMORY = 10
 _IDLE_ROUNDS = 5
 _MOST_ROUNDS = 10  # In one call.
 _FLATTEST = 1e3
+_FEEBLE = 0.5  # A step that changes the gradient by a smaller share than this is too short.
 
 
 class _Rated(NamedTuple):
@@ -210,7 +211,8 @@ class Spectral(Search):
             dx, dg = new.x - here.x, new.gradient - here.gradient
             allowed = recent.max() + _blur(new) + 1e-4 * jnp.sum(here.gradient * dx)
             accept = first | ((height <= allowed) & jnp.isfinite(rated.gain))
-            step, short = _spectral_step(metric, dx, dg, w.step, w.short)
+            blurred = w.here.gain * w.longest < _blur(new)
+            step, short = _spectral_step(metric, dx, dg, w.step, w.short, blurred)
             step = jnp.where(first, w.step, jnp.where(accept, step, jnp.fmin(step, w.step / 4)))
             served = accept & (rated.gain < w.here.gain) & ~first
             longest = jnp.clip(served * w.step, w.longest, _FLATTEST)
@@ -229,7 +231,7 @@ class Spectral(Search):
 
 
 def _spectral_step(
-    metric: LowRank, dx: jax.Array, dg: jax.Array, step: jax.Array, short: jax.Array
+    metric: LowRank, dx: jax.Array, dg: jax.Array, step: jax.Array, short: jax.Array, blurred: Flag
 ) -> tuple[jax.Array, jax.Array]:
     """Barzilai and Borwein's long step, or a recent short one where the two disagree."""
     # Entries at a bound do not count, unless a stiff direction needs them to cancel.
@@ -240,4 +242,7 @@ def _spectral_step(
     convex = (curve > 0) & jnp.isfinite(long)
     short = jnp.where(convex, jnp.roll(short, 1).at[0].set(brief), short)
     grown = jnp.where(jnp.any(dg != 0), 4, jnp.where(jnp.any(dx != 0), 16, 2)) * step
-    return jnp.where(convex, jnp.where(brief < 0.5 * long, short.min(), long), grown), short
+    chosen = jnp.where(brief < 0.5 * long, short.min(), long)
+    # Rounding in the gradient makes short steps look stiff, and would keep them short for ever.
+    feeble = blurred & (step**2 < _FEEBLE**2 * long * brief)
+    return jnp.where(convex, jnp.maximum(chosen, 2 * step * feeble), grown), short

@@ -64,14 +64,14 @@ class Certificate(NamedTuple):
         return self.shortfall <= 1
 
     @classmethod
-    def blank(cls, x: Tree) -> "Certificate":
+    def blank(cls, x: Tree) -> Certificate:
         unknown, no, zero = jnp.inf + 0 * trees.square(x), jnp.array(False), jnp.int32(0)
         measures = unknown, unknown, unknown, unknown
         return cls(x, unknown, trees.zeros(x), *measures, no, zero, no, zero, jnp.float32(0))
 
     def of(
         self, search: Search, at: Point, bound: Scalar, unit: jax.Array, goal: Tolerance
-    ) -> "Certificate":
+    ) -> Certificate:
         """At this point, whose excess is at most `bound`."""
         x, gradient = map(search.objective.unflatten, (at.x, at.gradient))
         return self._replace(

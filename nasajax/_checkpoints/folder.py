@@ -94,7 +94,7 @@ class Folder:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (CheckpointError, PermissionError):
+        except CheckpointError, PermissionError:
             raise
         except Exception as error:
             raise self.refusal(f"is damaged ({type(error).__name__})") from error

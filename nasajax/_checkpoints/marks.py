@@ -148,7 +148,7 @@ class Readings(NamedTuple):
                 return False
             with np.errstate(invalid="ignore"):  # What is not finite is no evidence.
                 gaps = np.abs(np.subtract(ours, theirs))
-                misses += np.any((gaps > np.add(own, their)) & (gaps < np.inf), 1).sum()
+                misses += int(np.any((gaps > np.add(own, their)) & (gaps < np.inf), 1).sum())
         return misses < 2  # Rounding may put one probe on the other side of a kink.
 
 
@@ -183,6 +183,6 @@ def difference(ours: Stored, theirs: Stored, same_software: bool) -> str | None:
 
     for name, marks in ours.items():
         others = theirs.get(name, marks)
-        if len(marks) != len(others) or not all(map(match, marks, others)):
+        if len(marks) != len(others) or not all(map(match, marks, others, strict=True)):
             return name
     return None

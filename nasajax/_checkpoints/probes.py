@@ -96,7 +96,7 @@ def readings(read: Any, part: Tree, like: Tree, sites: Sites, words: int = 1) ->
         with warnings.catch_warnings(action="ignore"):
             try:
                 pairs = [(take(site, seed, 0.0), take(site, seed, shake)) for seed in seeds]
-            except (jax.errors.JaxRuntimeError, ValueError):  # A callback has refused the point.
+            except jax.errors.JaxRuntimeError, ValueError:  # A callback has refused the point.
                 continue
             for name in pairs[0][0]:
                 both = np.array([[one[name] for one in pair] for pair in pairs])

@@ -29,7 +29,7 @@ def commit(old: Iterate, new: Iterate, good: jax.Array, counted: Flag = True) ->
         good &= ~strayed
         written = {i: items.write(t, visits[i], counted & good) for i, t in tables(old).items()}
         old, new = (with_values(state, written)._replace(strayed=strayed) for state in (old, new))
-    new = Iterate(*map(checks.carried, new, old, old._fields))
+    new = Iterate(*map(checks.carried, new, old, old._fields, strict=True))
     dropped = counted & ~good
     return trees.select(counted & good, new, old)._replace(
         iteration=old.iteration + counted,

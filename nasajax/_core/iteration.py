@@ -7,7 +7,7 @@ since they learn where x went only at the next update.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,6 @@ from nasajax._levels import items
 from nasajax._levels.composition import Composition, Move
 from nasajax._support import checks
 from nasajax.sets._base import Set
-
-Result = TypeVar("Result")
 
 
 class Iterate(NamedTuple):
@@ -182,7 +180,7 @@ class Iteration(Node):
             model_state=update.model_state,
         ), update
 
-    def _wrapped(
+    def _wrapped[Result](
         self, innermost: Callable[..., Result], method: str, states: dict[str, Tree]
     ) -> Callable[..., Result]:
         """A function inside each refinement's wrapper of it. A call updates `states`."""

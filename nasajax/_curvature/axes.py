@@ -36,10 +36,10 @@ class Axes(NamedTuple):
     dual: jax.Array
 
     @classmethod
-    def diagonal(cls, lengths: jax.Array) -> "Axes":
+    def diagonal(cls, lengths: jax.Array) -> Axes:
         return cls(jnp.diag(lengths), jnp.diag(1 / lengths))
 
-    def scaled(self, factor: Scalar) -> "Axes":
+    def scaled(self, factor: Scalar) -> Axes:
         return Axes(self.rows * factor, self.dual / factor)
 
     def energy(self, move: jax.Array) -> jax.Array:

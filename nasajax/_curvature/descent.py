@@ -33,7 +33,7 @@ class Memory(NamedTuple):
     heights: jax.Array  # F there, on the samples of the time.
 
     @classmethod
-    def blank(cls, x: jax.Array) -> "Memory":
+    def blank(cls, x: jax.Array) -> Memory:
         return cls(models.blank(x), jnp.stack([x, x]), jnp.full(2, jnp.inf, x.dtype))
 
 

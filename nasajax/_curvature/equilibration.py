@@ -129,5 +129,7 @@ class Equilibration(NamedTuple):
         stiffer = jnp.maximum(curvatures, self._stiff) / jnp.maximum(s.curvatures, self._stiff)
         factor = jnp.concatenate([(scales / s.scales) ** 2, stiffer])
         changed = ~jnp.all((factor < _MUCH) & (factor > 1 / _MUCH))
+        # The first stiff direction hides the size of all else, until a sweep has taken it out.
+        changed |= self.free & ~counted.any() & jnp.any(curvatures > self._stiff)
         basis /= jnp.sqrt(curvatures)[:, None]
         return s._replace(scales=scales, basis=basis, curvatures=curvatures, changed=changed)

@@ -23,7 +23,7 @@ class _Pull(NamedTuple):
     size: jax.Array  # The square of the move that it gives.
 
 
-_Carry = tuple[_Pull, jax.Array, jax.Array]  # With the share of its step to take, and the steps made.
+_Carry = tuple[_Pull, jax.Array, jax.Array]  # With the share of its step to take, and a count.
 
 
 class Euclidean(Node):
@@ -78,6 +78,7 @@ class LowRank(Euclidean):
     @property
     def _added(self) -> jax.Array:
         """The curvature along each row of the basis, less the 1 that all directions have."""
+        assert self.rank is not None
         return jnp.where(jnp.arange(len(self.shrink)) < self.rank, self.shrink**-2 - 1, 0)
 
     def diagonal(self) -> Tree:
@@ -112,7 +113,7 @@ class LowRank(Euclidean):
         if self.rank is None:
             return target
         more, eps = self._added, jnp.finfo(self.shrink.dtype).eps
-        least = jnp.full_like(more, 10 * eps)
+        used, least = more > 0, jnp.full_like(more, 10 * eps)
 
         def products(v: Tree) -> jax.Array:
             return jax.vmap(trees.dot, (0, None))(self.basis, v)
@@ -128,9 +129,9 @@ class LowRank(Euclidean):
             ones = jax.tree.map(jnp.ones_like, target)
             u, loose = jax.jvp(nearest, (moved(pull),), (ones,))
             felt = products(self.of_move(trees.sub(u, target)))
-            slope = jnp.where(more > 0, pull / more - felt, 0)
+            slope = jnp.where(used, pull / more - felt, 0)
             bend = jax.vmap(lambda row: products(trees.multiply(row, loose)))(self.basis)
-            bend = (more > 0) * bend * (more > 0)[:, None] + jnp.diag(1 / jnp.where(more > 0, more, 1))
+            bend = jnp.outer(used, used) * bend + jnp.diag(1 / jnp.where(used, more, 1))
             rows, _, pivots, _ = conjugate(jnp.eye(len(more), dtype=more.dtype), bend, least)
             step = matmul(matmul(rows, slope) / pivots, rows)
             size = trees.square(self.of_move(trees.sub(u, x)))

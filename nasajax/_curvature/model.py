@@ -54,7 +54,7 @@ class Objective(NamedTuple):
         w = tuple(trees.zeros(level.result) for level in self.past.levels)
         return Point(x, w, 0 * x, jnp.zeros((), x.dtype), jnp.int32(0))
 
-    def on(self, steps: Count, points: int = 1) -> "Objective":
+    def on(self, steps: Count, points: int = 1) -> Objective:
         """On the first steps' samples alone, to be evaluated at so many points together."""
         return self._replace(past=self.past.replace(steps=steps, points=points))
 

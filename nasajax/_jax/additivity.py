@@ -6,6 +6,7 @@ A value's form holds for its tangent too. JAX's own derivatives keep it, and cus
 import enum
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -43,6 +44,8 @@ _Run = Callable[[Any, Sequence[Form]], Forms]
 SUM, LOG, UNKNOWN = Pooled.SUM, Pooled.LOG, Pooled.UNKNOWN
 
 _CALLS = "call closed_call custom_jvp_call custom_vjp_call jit remat2".split()
+# JAX's rule for this is its true derivative, in a form that reading the rule cannot bear out.
+_TRUSTED = re.compile(rf"_logsumexp_impl at {re.escape(jax.__path__[0])}")
 _COPIES = """
     copy device_put name optimization_barrier reshard sharding_constraint stop_gradient
 """.split()
@@ -92,8 +95,9 @@ def _apply(e: Equation, args: Forms, custom: bool) -> Forms:
     if name in _COPIES:
         return args
     if name in _CALLS:
-        results = run(next(iter(core.jaxprs_in_params(e.params))), args)
-        return _with_rule(e, args, results) if custom and "custom" in name else results
+        results = run(body := next(iter(core.jaxprs_in_params(e.params))), args)
+        read = custom and "custom" in name and not _TRUSTED.match(body.debug_info.func_src_info)
+        return _with_rule(e, args, results) if read else results
     if name in _CONTROL:
         return _CONTROL[name](e, args, run)
     if any(isinstance(form, Pooled) for form in args):
@@ -219,7 +223,7 @@ def _with_rule(e: Equation, args: Forms, results: Forms) -> Forms:
 
 def _settled(step: Callable[[Forms], Forms], carry: Forms) -> Forms:
     """Forms that hold after any number of steps."""
-    while (wider := list(map(_join, carry, step(carry)))) != carry:
+    while (wider := list(map(_join, carry, step(carry), strict=False))) != carry:
         carry = wider
     return carry
 
@@ -271,7 +275,7 @@ def _linear_solve(e: Equation, args: Forms, run: _Run) -> Forms:
     def step(x: Forms) -> Forms:
         # The tangent solves for that of b - A x.
         products = run(jaxprs.matvec, args[: sizes.matvec] + x[: len(sides)])
-        return run(jaxprs.solve, solver + list(map(_join, sides, products)))
+        return run(jaxprs.solve, solver + list(map(_join, sides, products, strict=True)))
 
     return _settled(step, run(jaxprs.solve, solver + sides))
 

@@ -100,7 +100,7 @@ def scan(
                 lambda a, own: jax.ShapeDtypeStruct(a.shape[own + axes :], a.dtype), tree, mapped
             )
 
-        shapes = map(one, (fixed, carry, rows), batched, (0, 0, 1))
+        shapes = map(one, (fixed, carry, rows), batched, (0, 0, 1), strict=True)
         jaxpr = traced_once.trace(*shapes).jaxpr.jaxpr
         longest = max(math.prod(var.aval.shape) for var in jaxpr.outvars)
         fits = all(map(_fits, equations(jaxpr)))

@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
@@ -16,8 +16,6 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from nasajax._jax import trees
 from nasajax._jax.trees import Tree
 
-P = ParamSpec("P")
-R = TypeVar("R")
 Layout = tuple[NamedSharding | None, ...]
 
 
@@ -72,7 +70,7 @@ def automatic(tree: Tree) -> Tree:
     return _each(jax.device_put, tree, layout(tree))
 
 
-def _under(change: Callable[[Any], Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def _under[**P, R](change: Callable[[Any], Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Has a plain call see a changed form of the mesh that the user has set, if any."""
 
     def decorate(fn: Callable[P, R]) -> Callable[P, R]:

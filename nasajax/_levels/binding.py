@@ -86,9 +86,7 @@ def _check_needs(levels: list[Level], batch: int, state: Tree) -> None:
         )
 
 
-def _shared_samplers(
-    drafts: list["_Draft"], bound: list[BoundLevel]
-) -> tuple[tuple[int, ...], ...]:
+def _shared_samplers(drafts: list[_Draft], bound: list[BoundLevel]) -> tuple[tuple[int, ...], ...]:
     if any(level.items is not None or level.model_state is not None for level in bound):
         return ()
     groups: dict[tuple[int, str], list[int]] = {}

@@ -237,7 +237,7 @@ class Composition(Node):
                 index = jnp.where(changed, i + 1, index)
         return index
 
-    def unbatched(self) -> "Composition":
+    def unbatched(self) -> Composition:
         return self.replace(levels=tuple(level.replace(batch=1) for level in self))
 
     def draw(self, key: jax.Array, number: Scalar, draws: int) -> tuple[list[Tree], jax.Array]:

@@ -111,7 +111,9 @@ def _in_one_pass(
 
     def pull(cotangent: Tree) -> tuple[Tree, Tree]:
         shares = ravel_pytree(cotangent)[0] / (1 if peak is None else ravel_pytree(mean)[0])
-        return functools.reduce(trees.add, map(trees.scale, shares, rows), trees.zeros((x, y)))
+        return functools.reduce(
+            trees.add, map(trees.scale, shares, rows, strict=True), trees.zeros((x, y))
+        )
 
     return Linear(mean if peak is None else trees.add(peak, jax.tree.map(jnp.log, mean)), pull)
 

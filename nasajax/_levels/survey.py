@@ -60,14 +60,14 @@ class Survey(Replay):
     def exact(self) -> Flag:
         return finite(self.levels) and self.steps >= max(self.lengths)
 
-    def covering(self, most: Count) -> "Survey":
+    def covering(self, most: Count) -> Survey:
         """With the steps to read every table that takes at most so many, and no idle ones."""
         steps, enough = self.steps, max(1, *self.lengths)
         for length in self.lengths:
             steps = _pick((length <= most) & (length > steps), length, steps)
         return self.replace(steps=_pick(finite(self.levels) and steps > enough, enough, steps))
 
-    def another(self, number: Count, steps: Count) -> "Survey":
+    def another(self, number: Count, steps: Count) -> Survey:
         """An independent sample, which draws its rows as a run does."""
         return self.replace(key=jax.random.fold_in(self.key, number), steps=steps, census=False)
 

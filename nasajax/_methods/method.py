@@ -172,7 +172,7 @@ def as_method(method: object) -> Method:
     return method
 
 
-def _part(part: object, kind: type[checks.Part]) -> checks.Part:
+def _part[Part: Node](part: object, kind: type[Part]) -> Part:
     if not isinstance(part, kind):
         raise TypeError(f"Expected an instance of nasajax.extend.{kind.__name__}, not {part!r}.")
     return checks.part(part)

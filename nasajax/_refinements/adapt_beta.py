@@ -49,7 +49,7 @@ class Overshoot(NamedTuple):
     size: jax.Array  # The same of their squares.
     stiffness: jax.Array  # The least beta / tau to allow.
 
-    def after(self, dx: Tree, tau: Scalar, beta: Scalar, memory: Scalar) -> "Overshoot":
+    def after(self, dx: Tree, tau: Scalar, beta: Scalar, memory: Scalar) -> Overshoot:
         now = -trees.dot(dx, self.last), (trees.square(dx) + trees.square(self.last)) / 2
         swing, size = trees.toward((self.swing, self.size), now, 0.05)
         overshot = swing > 0.5 * size

@@ -24,8 +24,8 @@ from nasajax.sets._base import Set
 class Metric(Refinement):
     """Steps in a learned metric: a diagonal, and up to `rank` stiff directions.
 
-    It is for more than `min_size` parameters. Stiff directions need a constraint, if any, that takes
-    each entry by itself. Fewer are kept as the parameters grow, so memory is linear in them.
+    It is for more than `min_size` parameters. Stiff directions need a constraint, if any, that
+    takes each entry by itself. Fewer are kept as the parameters grow, so memory is linear in them.
     """
 
     static = ("min_size", "rank", "free")

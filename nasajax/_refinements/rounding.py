@@ -48,7 +48,7 @@ class Rounding(Refinement):
                 return change, None
             return trees.add(change, residue), trees.compensated_add(old, change, residue)[1]
 
-        dw, w = zip(*map(owed, move.w, change.w, state.w), strict=True)
+        dw, w = zip(*map(owed, move.w, change.w, state.w, strict=True), strict=True)
         dz, z = owed(move.z, change.gradient, state.z)
         return Estimate.of(dw, dz), Residues(state.x, w, z)
 

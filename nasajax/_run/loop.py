@@ -29,7 +29,7 @@ class State(NamedTuple):
     health: Health
     kept: Tree  # The output rule's.
     memories: dict[str, Tree]  # What the refinements' reviews have learned, by name.
-    copies: "State | None" = None  # The bootstrap's, stacked.
+    copies: State | None = None  # The bootstrap's, stacked.
 
     @property
     def params(self) -> Tree:

@@ -49,7 +49,7 @@ class Sampler(Node):
         """Levels with the same source, unless it is None, can trade samples."""
         return None
 
-    def bind(self, params: Tree) -> "Sampler":
+    def bind(self, params: Tree) -> Sampler:
         """Readies it for parameters of these shapes."""
         return self
 

@@ -69,7 +69,7 @@ def in_parts(
         if folder is None or not folder.saves:
             return stage
         stored = trees.with_keys(folder.read(folder.saves[-1], stage), stage)
-        until = np.maximum(stored.until, np.int32(stage.until))  # Format 1 also stopped at step 0.
+        until = np.int32(max(int(stored.until), int(stage.until)))  # Format 1 stopped at 0 too.
         return sharding.placed_like(stored._replace(until=until), stage)
 
     def drive(stage: Stage) -> tuple[Run, Reviewed | None]:

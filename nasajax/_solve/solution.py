@@ -1,6 +1,7 @@
 """What `solve` returns."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -72,7 +73,7 @@ class Solution:
         value = super().__getattribute__(name)
         return value.value if isinstance(value, Deferred) else value
 
-    def _with(self, **changes: Any) -> "Solution":
+    def _with(self, **changes: Any) -> Solution:
         """Unlike `dataclasses.replace`, it leaves deferred fields so."""
         return Solution(**vars(self) | changes)
 
@@ -128,7 +129,7 @@ class Solution:
         )
         if self.objective_interval is not None:
             yield "  interval", "{:.5g} to {:.5g}".format(*self.objective_interval)
-        if np.isfinite(self.excess):
+        if math.isfinite(self.excess):
             yield "excess", f"about {self.excess:.2g} above the nearest minimum"
         yield "params", _brief(self.params)
         if self.interval is not None and hasattr(self.params, "shape"):
@@ -136,7 +137,7 @@ class Solution:
         if self.stationarity is not None and self.gap is not None:
             bound = "" if self.exact else "at most "
             yield "stationarity", f"{bound}{self.stationarity:.2g}"
-            if np.isfinite(self.gap):
+            if math.isfinite(self.gap):
                 yield "gap", f"{self.gap:.2g}"
         if self.passes:
             yield "finish", f"{self.passes:,.1f} passes over the data"
@@ -151,11 +152,11 @@ class Solution:
             return ADVICE[int(self.status)]
         if self.status == Status.CONVERGED:
             return "Nothing: the tolerance is met."
-        if np.isinf(self.excess):
+        if math.isinf(self.excess):
             return ADVICE[Status.UNBOUNDED]
         if self.status == Status.NOT_CONVERGED:
             return _STALLED if self.exact else _MORE
-        if np.isnan(self.excess):
+        if math.isnan(self.excess):
             return "The excess is not known for this problem. Compare with a longer run."
         return _SETTLED if self.settled else _UNSETTLED
 

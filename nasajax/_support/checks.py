@@ -3,7 +3,7 @@
 import functools
 import numbers
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from nasajax._jax.trees import Array, Scalar, Tree, cast, describe, is_key, spre
 
 MAX_COUNT = 2_000_000_000  # Counters and indices are 32 bits wide.
 _TRACEABLE = (jax.Array, np.ndarray, np.generic, int, float)
-Part = TypeVar("Part", bound=Node)
 
 
 @functools.cache
@@ -169,7 +168,7 @@ def count(value: Any, name: str, least: int = 1) -> int:
     return int(value)
 
 
-def part(node: Part) -> Part:
+def part[Part: Node](node: Part) -> Part:
     """Checks that what a set, a sampler or a method's part holds can be passed to `jit`."""
     if not all(isinstance(leaf, _TRACEABLE) for leaf in jax.tree.leaves(node)):
         for name, value in vars(node).items():

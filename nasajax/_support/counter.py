@@ -15,9 +15,9 @@ class Counter(NamedTuple):
     low: jax.Array
 
     @classmethod
-    def zero(cls) -> "Counter":
+    def zero(cls) -> Counter:
         return cls(jnp.uint32(0), jnp.uint32(0))
 
-    def plus(self, count: Scalar) -> "Counter":
+    def plus(self, count: Scalar) -> Counter:
         low = self.low + jnp.asarray(count, jnp.uint32)
         return Counter(self.high + (low < self.low), low)

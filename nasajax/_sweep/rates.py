@@ -71,7 +71,7 @@ class RateStudy:
         lower, upper = np.quantile(np.polyfit(x, np.log(resampled.mean(-1)), 1)[0], [0.025, 0.975])
         return Slope(float(np.polyfit(x, np.log(means.mean(-1)), 1)[0]), float(lower), float(upper))
 
-    def table(self) -> "pd.DataFrame":
+    def table(self) -> pd.DataFrame:
         """For each length: its costs, the mean and quantiles of V, and the runs that failed."""
         import pandas as pd
 

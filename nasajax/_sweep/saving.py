@@ -67,7 +67,7 @@ def _rehearsed(fn: Callable[[], Tree], chosen: list[Tree]) -> Marks:
     try:
         with warnings.catch_warnings(action="ignore"):
             result = trees.without_keys(fn())
-    except (ValueError, jax.errors.JaxRuntimeError):  # Such as a setting that fails this run alone.
+    except ValueError, jax.errors.JaxRuntimeError:  # Such as a setting that fails this run alone.
         return {}
     finally:
         saving.STAND_IN.reset(token)

@@ -131,10 +131,14 @@ def run(
     # The slices depend on the whole grid alone, so a resumed sweep rounds as an unbroken one does.
     (threads,), hosts, saved = _agreed(threads), jax.process_count(), done
     compute, span = _compiled(tile, args, runs, threads)
+
+    def fetched(first: int) -> Tree:
+        return jax.device_get(compute(np.int32(first)))
+
     if folder is not None and doubted:
         for first in {0, (done - 1) // span * span}:
             count = min(span, done - first)
-            again = jax.tree.map(lambda a, n=count: a[:n], jax.device_get(compute(np.int32(first))))
+            again = jax.tree.map(lambda a, n=count: a[:n], fetched(first))
             rows = operator.itemgetter(slice(first, first + count))
             folder.require_repeated(jax.tree.map(rows, results), again)
     count = threads  # The slices that each host takes in a round.
@@ -142,7 +146,7 @@ def run(
         while done < runs:
             count, began = min(count, math.ceil((runs - done) / span / hosts)), time.monotonic()
             firsts = done + span * (count * jax.process_index() + np.arange(count))
-            parts = list(pool.map(lambda first: jax.device_get(compute(np.int32(first))), firsts))
+            parts = list(pool.map(fetched, firsts))
             if hosts > 1:
                 mine = jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
                 parts = [multihost_utils.process_allgather(mine, tiled=True)]

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _MAX_COLUMNS = 10_000
 
 
-def table(result: Tree, /, **axes: Axis) -> "pd.DataFrame":
+def table(result: Tree, /, **axes: Axis) -> pd.DataFrame:
     """One row for each run of a sweep, and one column for each number that it returned.
 
         grid = nj.sweep(run, key, seeds=32, beta=betas)

@@ -81,7 +81,7 @@ class Set(Node):
         """A cheap attempt at a feasible start near `x`, and whether it is known to be one."""
         return (self.project_fully(x, x)[0], True) if self.projects else (x, False)
 
-    def direct(self, x: Tree, state: Tree) -> tuple["Set", Tree]:
+    def direct(self, x: Tree, state: Tree) -> tuple[Set, Tree]:
         """This set and its state, with projections in place of ICG wherever they are cheap."""
         return self, state
 

@@ -36,7 +36,7 @@ def ordered(lower: Array, upper: Array, value: Tree, name: str) -> Tree:
 
 def all_finite(values: Array) -> bool:
     # Traced bounds are taken on trust; an infinite one then fails the run as non-finite.
-    return trees.traced(values) or bool(np.isfinite(values).all())
+    return trees.traced(values) or bool(np.isfinite(np.asarray(values)).all())
 
 
 class Box(Set):
