@@ -135,6 +135,8 @@ def portfolio(
         weights_of, start, region = _variables(low, high, limits, held if cost.any() else None)
 
         cvar = risk == "cvar"
+        # A riskless answer has no noise to measure tol against, and CVaR is all but a kink.
+        near = tol / 1000 if cvar else 10 * tol**2
         solution = solve(
             _through(levels, weights_of, cost, cvar),
             (start, 0.0) if cvar else start,
@@ -142,8 +144,7 @@ def portfolio(
             steps,
             constraint=(region, None) if cvar else region,
             tol=None if simulated else tol,
-            # A riskless answer, or one on a kink, has little noise to measure tol against.
-            atol=None if simulated else float(10 * tol**2 * np.median(np.std(table, 0))) or None,
+            atol=None if simulated else float(near * np.median(np.std(table, 0))) or None,
             # Exact passes finish a table, so a fit to its samples would only add compile time.
             method=linasa() if simulated else steps_alone(linasa()),
         )

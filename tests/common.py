@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import nasajax as nj
+from nasajax._certify import quality
 from nasajax._refinements import defaults
+from nasajax._solve import outcome
 
 KEY = jax.random.key(0)
 TARGET = np.array([1.0, -2.0, 0.5])
@@ -57,3 +59,12 @@ def steps_only():
     return mock.patch.object(
         defaults, "untuned", lambda *args: [one for one in untuned(*args) if not one.reviews]
     )
+
+
+def unjudged():
+    """A context in which a solution's excess is unknown, unless it has a tolerance."""
+
+    def unknown(subject, status):
+        return quality.Quality(jnp.nan * jnp.sum(subject.flat), status < 0)
+
+    return mock.patch.object(outcome, "final_quality", unknown)

@@ -38,15 +38,19 @@ def optimised():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "reviewed: the default keeps `newton` and `metric`")
+    config.addinivalue_line("markers", "judged: solutions get their `excess` and `settled`")
+    config.addinivalue_line("markers", "slow: left out, unless -m asks for it")
 
 
 @pytest.fixture(autouse=True)
 def _quick_default(request):
-    # Reviews take several times as long to compile as all the rest, so a test must ask for them.
-    from tests.common import steps_only
+    # Each of these takes several times as long to compile as the steps, so a test must ask for it.
+    from tests.common import steps_only, unjudged
 
-    whole = request.node.get_closest_marker("reviewed") or os.environ.get("REVIEWED")
-    with contextlib.nullcontext() if whole else steps_only():
+    with contextlib.ExitStack() as stack:
+        for marker, without in ("reviewed", steps_only), ("judged", unjudged):
+            if not (request.node.get_closest_marker(marker) or os.environ.get(marker.upper())):
+                stack.enter_context(without())
         yield
 
 

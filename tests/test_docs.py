@@ -8,15 +8,14 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WHOLE = [pytest.mark.reviewed, pytest.mark.judged]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(
-            p, marks=[pytest.mark.reviewed] * (p.stem in ("README", "defaults")), id=p.name
-        )
+        pytest.param(p, marks=WHOLE * (p.stem in ("README", "defaults", "certificates")), id=p.name)
         for p in PAGES
         if EXAMPLE.search(p.read_text("utf-8"))
     ],

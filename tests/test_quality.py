@@ -10,6 +10,7 @@ import nasajax as nj
 from experiments.gauntlet import raw_columns
 from tests.common import FIXED, KEY, START, TARGET, bowl
 
+pytestmark = pytest.mark.judged
 X, SCORE, RNG = raw_columns(50_000, 6, 3)
 X = X.astype(np.float32).astype(float)
 Y = SCORE + RNG.normal(size=len(X))
