@@ -15,6 +15,10 @@ from experiments.common import show, sp500
 
 KEY, ROWS_DRAWN, SEEDS = jax.random.key(7), 200_000, 32
 PARTS = "gauntlet", "portfolios", "varied", "honesty", "coverage"
+COVERED = (
+    "wine_rmse credit_logistic poisson_deviation rare_losses rare_defaults depth_4 "
+    "capped_portfolio quantile"
+).split()
 # Each is (c, a) in tau = min(c (k + 10)^-a, 1/2).
 SCHEDULES = [[0.1, 0], [0.01, 0], [1, 0.5], [1, 0.75], [3, 0.75], [10, 0.75]]
 
@@ -116,6 +120,20 @@ def raw_units(folder):
         show(f"Error over an exact fit's to 160,000 rows, on the {title} problems", ratios)
 
 
+def error_bars(folder):
+    rows = {}
+    for steps, depth in itertools.product((2000, 10_000), (1, 2, 3)):
+        found = coverage.measure(depth, steps, 1000)
+        for name, row in zip(("coverage", "width / ideal"), found, strict=True):
+            rows[steps, f"T = {depth}", name] = pd.Series(row, ("x1", "x2", "x3", "min F"))
+    show("Nominal 95% intervals over 1,000 replications", pd.DataFrame(rows).T)
+
+    tables = gauntlet.Tables(folder)
+    rows = {name: coverage.in_raw_units(getattr(gauntlet, name)(tables)) for name in COVERED}
+    show("The same in raw units, over 200 runs of 10,000 steps", pd.DataFrame(rows).T)
+    show("Standard errors, over 1,000 tables", pd.DataFrame(coverage.of_standard_errors()))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}")
@@ -141,18 +159,7 @@ def main():
         problems = (make(tables) for make in gauntlet.FITTED + gauntlet.HELD_OUT)
         show("What runs say of themselves, against the truth", honesty.measure(problems))
     if "coverage" in parts:
-        rows = {}
-        for steps, depth in itertools.product((2000, 10_000), (1, 2, 3)):
-            for name, row in zip(
-                ("coverage", "width / ideal"), coverage.measure(depth, steps, 1000), strict=True
-            ):
-                rows[steps, f"T = {depth}", name] = dict(
-                    zip(("x1", "x2", "x3", "min F"), row, strict=True)
-                )
-        show(
-            "Nominal 95% intervals over 1,000 replications",
-            pd.DataFrame.from_dict(rows, orient="index"),
-        )
+        error_bars(options.data)
 
 
 if __name__ == "__main__":

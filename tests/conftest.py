@@ -40,6 +40,14 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "reviewed: the default keeps `newton` and `metric`")
     config.addinivalue_line("markers", "judged: solutions get their `excess` and `settled`")
     config.addinivalue_line("markers", "slow: left out, unless -m asks for it")
+    config.addinivalue_line("markers", "slow_but(*ids): all its cases but these are slow")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (kept := item.get_closest_marker("slow_but")) and item.callspec.id not in kept.args:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,10 @@
 import numpy as np
+import pytest
 
 from experiments import additive, function_network
 
 
+@pytest.mark.slow
 def test_the_additive_model_finds_the_support_and_cvxpys_fit(optimised):
     X, y = additive.synthetic(500)
     B, y = additive.basis(X.to_numpy()), (y - y.mean()) / y.std()
@@ -11,6 +13,7 @@ def test_the_additive_model_finds_the_support_and_cvxpys_fit(optimised):
     assert np.flatnonzero(ours > 0.02).tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_the_acquisition_is_maximised_better_than_by_random_search():
     rng = np.random.default_rng(0)
     draws = function_network.posterior(rng.random((12, 4)))

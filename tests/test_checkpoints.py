@@ -50,6 +50,7 @@ def test_solve_resumes_to_the_unbroken_result_and_then_has_nothing_to_do(tmp_pat
     chex.assert_trees_all_equal(fit(str(tmp_path)), whole)
 
 
+@pytest.mark.slow
 def test_checks_of_a_tolerance_resume_too(tmp_path):
     def run(folder):
         adam = optax.adam(0.003)
@@ -138,6 +139,7 @@ def test_another_parts_code_is_another_problem(tmp_path):
         fit(tmp_path, steps=50, constraint=ridge(2.0))
 
 
+@pytest.mark.slow
 @pytest.mark.reviewed
 def test_a_real_kill_loses_nothing():
     from experiments import endurance

@@ -20,6 +20,7 @@ TRIALS["scsc_adam"] = TRIALS["scsc"]._replace(method=nj.scsc().with_optimizer(op
 each = pytest.mark.parametrize("name", TRIALS)
 
 
+@pytest.mark.slow_but("linasa", "scsc")
 @each
 def test_it_converges_at_its_defaults_resumes_exactly_and_compiles_once(name, compilations):
     trial, other = TRIALS[name]._replace(tolerance=0.03), jax.random.key(1)
@@ -30,11 +31,13 @@ def test_it_converges_at_its_defaults_resumes_exactly_and_compiles_once(name, co
     chex.assert_trees_all_equal_dtypes(found.params, trial.start)
 
 
+@pytest.mark.slow_but("linasa")
 @each
 def test_it_converges_under_jit_and_vmap(name):
     _conformance.in_sweep(TRIALS[name]._replace(tolerance=0.02))
 
 
+@pytest.mark.slow_but("linasa", "storm")
 @each
 def test_it_converges_as_an_optax_transformation(name):
     _conformance.in_optax(TRIALS[name])

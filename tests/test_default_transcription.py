@@ -138,6 +138,7 @@ def test_the_default_follows_its_rules(tau, samples):
     assert distance(solved(nj.linasa(tau)), transcribed(samples, own_tau=tau)) < 1e-9
 
 
+@pytest.mark.slow_but("trust")
 @pytest.mark.parametrize(
     "name", ["plain_objective", "reuse", "trust", "lead", "fresh_average", "final_step", "scouting"]
 )

@@ -26,6 +26,7 @@ def test_units_do_not_matter(start, bounded, x64):
     np.testing.assert_allclose(found[0], [0.5, -1.5, 0] if bounded else TARGET, atol=0.15)
 
 
+@pytest.mark.slow_but("deep")
 @pytest.mark.parametrize("make", varied.PROBLEMS)
 def test_varied_problems_are_solved(make):
     problem = make()
@@ -63,6 +64,7 @@ def test_a_start_with_no_scale_at_all():
     assert found.params == pytest.approx(1000, abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_wild_sample_in_the_warm_up_does_not_freeze_the_run():
     def run(key):
         # With one row and so low a floor, the first gradients can be thousands of times too large.
@@ -72,6 +74,7 @@ def test_a_wild_sample_in_the_warm_up_does_not_freeze_the_run():
     assert np.abs(nj.sweep(run, KEY, 256) - 0.2).max(1).min() > 0.05
 
 
+@pytest.mark.slow
 def test_nasa_settles_on_a_deep_chain():
     found = nj.solve(nj.problems.sine_chain(8), np.full(4, 0.25), KEY, 20_000, method=nj.nasa())
     assert np.linalg.norm(nj.problems.sine_chain_gradient(found.params, 8)) < 0.15
@@ -81,12 +84,14 @@ def test_the_warm_up_is_counted():
     assert nj.solve(bowl(), START, KEY, 160).samples == 176
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [1, 3])
 def test_intervals_cover_and_are_not_wide(depth, optimised):
     covered, width = coverage.measure(depth, 4000, 200)
-    assert covered.min() > 0.89 and covered.mean() < 0.985 and width.max() < 2
+    assert covered.min() > 0.9 and covered.mean() < 0.975 and width.max() < 1.3
 
 
+@pytest.mark.slow
 def test_intervals_leave_the_answer_alone_and_close_at_an_active_bound():
     options = {"constraint": nj.sets.Box(-1, 2)}
     plain = nj.solve(bowl(), START, KEY, 5000, **options)

@@ -52,6 +52,7 @@ def exact_portfolio(aversion, cap):
     return np.append(found.x, found.fun / 100)
 
 
+@pytest.mark.slow_but("jacfwd")
 @pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
 def test_ridge_in_raw_units(jacobian):
     found = jacobian(ridge, (0, 1))(0.1, 0.5)
@@ -75,6 +76,7 @@ def test_a_portfolio_in_its_aversion_and_its_cap():
             np.testing.assert_allclose(ours[-1], exact[-1], 0.01, 1e-8)
 
 
+@pytest.mark.slow
 def test_the_value_in_the_radius_of_a_ball_is_the_multiplier():
     def solved(radius):
         levels = [

@@ -43,6 +43,7 @@ def test_the_check_finds_a_biased_method():
         extend.check_method(nj.plug_in())
 
 
+@pytest.mark.slow
 def test_the_check_tries_every_interface():
     @jax.custom_batching.custom_vmap
     def unless_batched(z):
@@ -107,6 +108,7 @@ def test_the_check_finds_a_wrong_set(part, blamed):
         extend.check_set(part(), np.zeros(3))
 
 
+@pytest.mark.slow
 def test_a_set_with_only_an_oracle_passes_in_a_pytree():
     class Cube(extend.Set):
         def lmo(self, direction):
@@ -146,6 +148,7 @@ def test_parts_may_work_in_wider_numbers_than_the_parameters(x64):
     np.testing.assert_allclose(found.params, TARGET, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_own_parts_get_certificates_and_intervals():
     class Uniform(extend.Sampler):
         def take(self, key, state, params):

@@ -62,6 +62,7 @@ def profiled(folder, fn, *args):
     return result, sum(1 for _ in itertools.islice(launches, 50 * STEPS))
 
 
+@pytest.mark.slow_but("everything", "sort")
 @on_cpu
 @pytest.mark.parametrize("name", LEVELS)
 def test_only_loops_that_fit_are_fused_and_results_are_unchanged(
@@ -86,6 +87,7 @@ def test_only_loops_that_fit_are_fused_and_results_are_unchanged(
         np.testing.assert_allclose(unfused, found, atol=1e-6)
 
 
+@pytest.mark.slow_but("solve")
 @on_cpu
 @pytest.mark.parametrize("form", ["solve", "lanes", "optax"])
 def test_the_default_launches_about_one_kernel_a_step_or_less(form, monkeypatch, tmp_path):
@@ -112,6 +114,7 @@ def test_the_default_launches_about_one_kernel_a_step_or_less(form, monkeypatch,
     assert not is_fused(lambda key: run(key), KEY)
 
 
+@pytest.mark.slow
 @on_cpu
 def test_the_choice_is_made_again_under_vmap():
     def runs(assets):

@@ -20,6 +20,7 @@ CHAIN = nj.markov(response, [0, 0, 0])
 LEVELS = [nj.level(lambda x, _, s: jnp.sum((x - s) ** 2) / 2, CHAIN)]
 
 
+@pytest.mark.slow_but("icg-None", "<lambda>-None")
 @pytest.mark.parametrize("method", [None, nj.linasa(theory=True), nj.nasa(batch=2)])
 @pytest.mark.parametrize("wrap", [lambda box: box, nj.icg])
 def test_the_stable_point_under_both_kinds_of_step(method, wrap):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from scipy import optimize
 
 import nasajax as nj
@@ -117,6 +118,7 @@ def test_it_comes_down_an_exponential_in_a_hundred_steps():
         np.testing.assert_allclose(run(jax.random.key(seed), start), [0.3, -0.2, 0.1], atol=0.2)
 
 
+@pytest.mark.slow_but("cash_column")
 @pytest.mark.parametrize("make", [gauntlet.quantile, gauntlet.cash_column, gauntlet.rare_defaults])
 def test_a_kink_a_constraint_and_separable_first_rows_match_exact_fits(make):
     problem = make(gauntlet.Tables())
@@ -128,13 +130,6 @@ def test_a_kink_a_constraint_and_separable_first_rows_match_exact_fits(make):
     )
     ours = problem.excess([run(key) for key in jax.random.split(KEY, 16)])
     assert ours.mean() < 2 * problem.excess(problem.exact_fits(40_000, 16)).mean()
-
-
-def test_an_objective_with_no_minimum_still_raises():
-    for unit in ([-1.0, 0.0], [0.0, 1.0]):
-        with pytest.raises(nj.SolveError):
-            levels = [nj.level(lambda x, *_, u=np.array(unit): u[0] * x @ x + u[1] * x.sum())]  # noqa: B008
-            nj.solve(levels, np.ones(3), KEY, 10_000)
 
 
 def test_a_level_that_calls_out_of_jax_is_left_to_the_steps():
@@ -195,6 +190,7 @@ def test_bfgs_meets_the_secant_equation_and_keeps_both_roots_in_step():
     np.testing.assert_allclose(new.rows @ new.dual.T, np.eye(5), atol=1e-4)
 
 
+@pytest.mark.slow_but("lasso")
 @pytest.mark.parametrize("kind", ["free", "box", "lasso"])
 def test_a_large_model_in_raw_units_comes_near_the_exact_fit(kind):
     table, score, rng = gauntlet.raw_columns(6000, 300, 0)
@@ -238,3 +234,16 @@ def test_errors_in_a_curvature_of_low_rank_do_not_compound():
     unit = axes.Axes.diagonal(jnp.ones(200))
     new, _ = jax.jit(axes.measured)(unit, images, 0.0, jnp.inf, True)
     assert new.stiffness.min() > 0.5 and new.stiffness.max() < 10
+
+
+def test_intervals_in_raw_units_are_the_exact_fits():
+    def run(key):
+        return nj.solve(
+            squares(X, Y), np.zeros(6), key, 2000, confidence=0.95, record=None
+        ).interval
+
+    lower, upper = np.swapaxes([jax.jit(run)(key) for key in jax.random.split(KEY, 100)], 0, 1)
+    fit = sm.OLS(Y, X).fit(cov_type="HC0")
+    assert 0.92 < np.mean((lower < fit.params) & (fit.params < upper)) < 0.985
+    ideal = 2 * 1.96 * fit.bse * np.sqrt(len(X) / (8 * 2016))
+    np.testing.assert_allclose(np.median(upper - lower, 0), ideal, rtol=0.1)

@@ -73,6 +73,7 @@ def test_the_lasso_has_scikit_learns_answer_and_exact_zeros(method):
     assert found.objective == pytest.approx(value, rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_group_penalty_is_finished_to_cvxpys_optimum(x64):
     w, b = cp.Variable(6), cp.Variable()
     norms = sum(cp.norm2(w[i : i + 2]) for i in (0, 2, 4))

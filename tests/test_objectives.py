@@ -168,6 +168,7 @@ def test_one_positive_is_enough_for_every_batch_to_have_both_classes():
     assert found.skipped == 0 and (X @ found.params).argmax() == y.argmax()
 
 
+@pytest.mark.slow
 def test_average_precision_matches_tuned_libauc_on_mammography(data):
     found = []
     for (train_x, y), _, (test_x, test_y), params in datasets.mammography(data):

@@ -46,6 +46,7 @@ def test_the_correction_follows_the_move_that_really_happened():
     np.testing.assert_allclose(state[0].estimate.values[0], path[-1], atol=1e-6)
 
 
+@pytest.mark.slow_but("None-constraint1", "method0-constraint0")
 @pytest.mark.parametrize("constraint", [nj.sets.Simplex(), nj.icg(nj.sets.Simplex())])
 @pytest.mark.parametrize("method", [nj.linasa(0.1, 2), nj.nasa(0.1, 2), None])
 def test_the_whole_method_takes_solves_steps(method, constraint, x64):

@@ -13,6 +13,7 @@ NAMES = ["AAPL", "BAC", "CVX", "KO", "MSFT"]
 FRAME = pd.DataFrame(returns(), pd.date_range("2020-01-01", periods=500), NAMES)
 
 
+@pytest.mark.slow_but("std-0.3")
 @pytest.mark.parametrize(
     ("risk", "aversion"), [("std", 0.3), ("semi", 0.3), ("variance", 10), ("cvar", 0.2)]
 )
@@ -25,6 +26,7 @@ def test_each_risk_matches_cvxpy(risk, aversion):
     assert "converged" in repr(found) and "AAPL" in repr(found)
 
 
+@pytest.mark.slow_but("cvar")
 @pytest.mark.parametrize("risk", ["std", "cvar"])
 def test_bounds_groups_and_turnover_match_cvxpy(risk):
     held = np.array([0.0, 0.45, 0.05, 0.2, 0.3])
@@ -56,12 +58,14 @@ def test_bounds_groups_and_turnover_match_cvxpy(risk):
     assert found.turnover == pytest.approx(np.abs(weights - held).sum(), abs=5e-3)
 
 
+@pytest.mark.slow
 def test_a_high_cost_stops_all_trading():
     held = dict(zip(NAMES, [0.1, 0.2, 0.3, 0.4, 0], strict=True))
     found = nj.portfolio(FRAME, holdings=held, turnover_cost=0.1)
     np.testing.assert_allclose(found.weights, list(held.values()), atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("risk", ["std", "semi", "cvar"])
 def test_a_riskless_column(risk):
     found = nj.portfolio(FRAME.assign(CASH=1e-4), risk=risk)
@@ -144,6 +148,7 @@ def test_bad_input_is_named(table, options, message):
         nj.portfolio(table, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "risk"), [("ftse100_64", "std"), ("french49", "semi")])
 def test_real_optima(optimised, data, name, risk):
     table = pd.read_csv(data / f"{name}.csv", index_col=0)

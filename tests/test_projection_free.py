@@ -23,6 +23,7 @@ def toward(target):
     ]
 
 
+@pytest.mark.slow_but("simplex")
 @pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 @pytest.mark.parametrize("name", sorted(CASES.keys() - UNBOUNDED))
 def test_icg_solves_a_problem_on_every_bounded_set(name):
@@ -57,6 +58,7 @@ def test_icg_matches_its_rule_in_numpy(x64):
     assert found.oracle_calls == calls
 
 
+@pytest.mark.slow_but("None")
 @pytest.mark.parametrize("method", [FIXED, nj.nasa(0.05, 2.0, 4), None])
 def test_an_object_with_only_an_lmo_is_a_constraint(method):
     found = nj.solve(
@@ -74,6 +76,7 @@ def test_the_early_stop_saves_calls():
     assert calls(10.0) < calls(0.0) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("region", [nj.sets.NuclearBall(2), nj.sets.Spectraplex(2)])
 def test_matrix_oracles_take_no_decomposition_and_may_be_inexact(optimised, region):
     target = np.random.default_rng(0).normal(size=(30, 30)) / 5
@@ -92,6 +95,7 @@ def test_matrix_oracles_take_no_decomposition_and_may_be_inexact(optimised, regi
         )
 
 
+@pytest.mark.slow
 def test_a_feasible_start_is_kept():
     start = np.full((4, 4), 0.25, np.float32)
     for region in (nj.sets.Birkhoff(), nj.sets.LpBall(3, 1), nj.icg(nj.sets.NuclearBall(3))):

@@ -53,6 +53,7 @@ def test_poor_runs_know_their_excess_and_are_not_settled():
     assert not any(one.settled for one in found) and "more steps should help" in repr(found[0])
 
 
+@pytest.mark.slow
 def test_a_large_model_knows_its_excess_too():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(6000, 300)) * 10 ** rng.uniform(-1, 1, 300)
@@ -105,6 +106,7 @@ def test_a_domain_that_changes_the_answer_is_an_error_that_names_the_level(optio
     assert solve(jnp.float32(1e-6)).objective == pytest.approx(-10, abs=0.02)
 
 
+@pytest.mark.slow_but("options0")
 @pytest.mark.parametrize(
     "options", [pytest.param({}, marks=pytest.mark.reviewed), {"method": FIXED, "tol": 0.01}]
 )
@@ -122,6 +124,7 @@ def test_an_objective_with_no_minimum_is_reported_as_such(options):
     assert solve(*jnp.array([1, 1e-8])).ok  # Its minimum is far, but it has one.
 
 
+@pytest.mark.slow
 def test_a_run_with_beta_given_is_not_settled_where_there_is_no_minimum():
     levels = [nj.level(lambda x, _, key: x @ (1 + jax.random.normal(key, (3,))))]
     found = nj.solve(levels, START, KEY, 2000, method=FIXED)

@@ -25,6 +25,7 @@ def test_the_known_gradient_is_the_expectation_of_the_levels(depth):
     np.testing.assert_allclose(found.gradient, nj.problems.sine_chain_gradient(x, depth), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_linasa_falls_at_the_theorems_rate_while_plug_in_stalls():
     ours = study(3, [500, 5000, 50_000])
     assert ours.slope().lower < ours.slope().value < ours.slope().upper
@@ -34,6 +35,7 @@ def test_linasa_falls_at_the_theorems_rate_while_plug_in_stalls():
     np.testing.assert_allclose(nj.plots.rates(ours).lines[0].get_ydata(), ours.table()["mean"])
 
 
+@pytest.mark.slow
 def test_it_measures_v_at_the_random_iterate():
     levels, method = nj.problems.sine_chain(2), nj.linasa(lambda k: 0.3 / (k + 1.0) ** 0.5, 1.0)
 

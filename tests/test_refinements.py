@@ -79,6 +79,7 @@ def test_warm_up_holds_x_and_averages_the_first_gradient():
     assert np.var(found.gradient) == pytest.approx(4 / 300, rel=0.2)
 
 
+@pytest.mark.slow
 def test_reuse_lowers_the_noise_and_draws_nothing_more():
     def run(key, method):
         levels = written_out(returns(), 1)[:2] + [nj.level(lambda x, y, _: y[1])]

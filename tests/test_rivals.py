@@ -147,6 +147,7 @@ def test_each_follows_its_rule(name, step, samples):
     assert found.samples == 2 * DEPTH * (WARM_UP + STEPS + restarts)
 
 
+@pytest.mark.slow
 def test_intervals_cover_where_z_is_no_average():
     levels = [nj.level(lambda x, _, e: jnp.sum((x - e) ** 2), noise)]
 
@@ -159,6 +160,7 @@ def test_intervals_cover_where_z_is_no_average():
         nj.solve(levels, np.zeros((100, 3)), KEY, 1, method=nj.nested_spider(), confidence=0.9)
 
 
+@pytest.mark.slow_but("storm")
 @pytest.mark.parametrize("name", ["scsc", "storm", "nested_spider"])
 def test_wild_samples_throw_no_run_off(name, optimised):
     with jax.enable_x64(False):

@@ -27,6 +27,7 @@ SETUPS = {
 }
 
 
+@pytest.mark.slow_but("default")
 @pytest.mark.parametrize("name", SETUPS)
 @given(first=st.integers(0, 300))
 def test_resuming_is_exact(name, first):
@@ -38,6 +39,7 @@ def test_resuming_is_exact(name, first):
     )
 
 
+@pytest.mark.slow_but("default")
 @pytest.mark.parametrize("name", SETUPS)
 def test_jit_and_vmap_give_the_plain_result(name, x64):
     def run(key):
@@ -47,6 +49,7 @@ def test_jit_and_vmap_give_the_plain_result(name, x64):
     np.testing.assert_allclose(jax.jit(jax.vmap(run))(keys)[1], run(keys[1]), atol=1e-9)
 
 
+@pytest.mark.slow_but("method0")
 @pytest.mark.parametrize(
     "method", [None, nj.nasa(), nj.linasa(theory=True), nj.nasa(theory=True), nj.linasa(beta=2)]
 )
@@ -199,6 +202,7 @@ def test_closed_over_data_compile_nothing_and_are_not_baked_in(compilations):
     np.testing.assert_allclose(gradient, 2, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_steps():
     def memory(steps):
         run = jax.jit(lambda key: nj.solve(bowl(), START, key, steps))
@@ -216,6 +220,7 @@ def test_a_long_plain_call_shows_a_bar(capsys, monkeypatch):
     assert "/100k" in capsys.readouterr().err
 
 
+@pytest.mark.judged
 def test_a_solution_prints_as_a_summary():
     text = repr(nj.solve(bowl(), START, KEY, 2000))
     assert (

@@ -46,6 +46,7 @@ def test_it_works_under_jit(grid):
     np.testing.assert_allclose(found, grid.params, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_problems_own_settings_and_data_can_be_swept(x64):
     def run(key, table, aversion, cap, steps):
         levels = nj.problems.mean_deviation(table, aversion)

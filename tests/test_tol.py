@@ -28,6 +28,7 @@ def test_tables_are_finished_exactly_in_any_units(x64):
     assert "converged" in repr(found) and "(exact)" in repr(found)
 
 
+@pytest.mark.slow
 def test_a_long_table_takes_few_passes(x64):
     table = returns(400_000)
     found = nj.solve(
@@ -39,6 +40,7 @@ def test_a_long_table_takes_few_passes(x64):
     assert gradient @ x - gradient.min() == pytest.approx(float(found.gap), abs=1e-15)
 
 
+@pytest.mark.slow
 def test_a_sorted_table_that_no_part_represents(x64):
     rng = np.random.default_rng(0)
     features = rng.normal(size=(300_000, 3))
@@ -56,6 +58,7 @@ def test_a_sorted_table_that_no_part_represents(x64):
     np.testing.assert_allclose(found.params, np.linalg.lstsq(features, targets)[0], atol=1e-7)
 
 
+@pytest.mark.slow_but("box1")
 @pytest.mark.parametrize("box", [None, nj.sets.Box(None, 0.8)])
 def test_a_non_convex_problem_against_scipy(box, x64):
     levels = [
@@ -71,6 +74,7 @@ def test_a_non_convex_problem_against_scipy(box, x64):
     np.testing.assert_allclose(found.params, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_tolerance_beyond_float32_is_reported_as_missed():
     found = nj.solve(
         nj.problems.mean_deviation(returns(), 0.3), EQUAL, KEY, 1000, constraint=SIMPLEX, tol=1e-14
@@ -79,6 +83,7 @@ def test_a_tolerance_beyond_float32_is_reported_as_missed():
     assert "float64" in repr(found)
 
 
+@pytest.mark.slow
 def test_it_works_in_a_sweep(x64):
     def run(key, aversion):
         levels = nj.problems.mean_deviation(returns(), aversion)
@@ -91,6 +96,7 @@ def test_it_works_in_a_sweep(x64):
     )
 
 
+@pytest.mark.slow
 def test_on_a_stream_the_status_is_true(optimised):
     def run(key, atol):
         found = nj.solve(bowl(), START, key, 30_000, atol=atol)
@@ -102,6 +108,7 @@ def test_on_a_stream_the_status_is_true(optimised):
     assert (truth[0] <= 1e-3).all()
 
 
+@pytest.mark.slow
 def test_a_level_that_mixes_its_rows_gets_no_exact_certificate():
     rows = nj.minibatch(np.arange(100.0) / 30, 2)
     found = nj.solve(
@@ -138,6 +145,7 @@ def test_raw_columns_in_float32_converge_alike_from_any_start():
         assert np.mean(np.exp(X @ best) * move**2) / 2 < 1e-7
 
 
+@pytest.mark.slow_but("shape1")
 @pytest.mark.parametrize("shape", [(30, 100), (60, 400)])
 def test_few_rows_and_many_parameters(shape):
     rng = np.random.default_rng(0)
@@ -162,6 +170,7 @@ def test_a_sampled_test_allows_for_events_that_the_run_has_not_seen():
     assert np.all(np.abs(x[status == nj.Status.CONVERGED] - 1) < 0.2)
 
 
+@pytest.mark.slow
 def test_a_large_model_in_raw_units_is_finished_in_a_box_and_not_vouched_for_in_a_ball():
     X, score, rng = raw_columns(1000, 260, 1)
     y, lower = score + rng.normal(size=len(X)), np.r_[-np.inf, np.zeros(259)]

@@ -114,6 +114,7 @@ def test_linasa(depth):
     check(Problem(depth), "autodiff", nj.linasa(0.1, 1.5), lambda k: 0.1, "linasa", 1)
 
 
+@pytest.mark.slow_but("2-3")
 @pytest.mark.parametrize(("depth", "batch"), [(1, 1), (2, 3), (3, 1), (6, 2)])
 def test_nasa_with_a_schedule(depth, batch):
     def tau(k):
