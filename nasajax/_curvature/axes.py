@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from nasajax._jax.loops import choose
-from nasajax._jax.trees import Scalar
+from nasajax._jax.trees import Count, Scalar
 from nasajax.sets._base import norm
 
 # One measurement divides an axis's curvature by at most the first, or by the second if it saw
@@ -53,7 +53,7 @@ class Axes(NamedTuple):
 
 
 def conjugate(
-    rows: jax.Array, images: jax.Array, least: jax.Array, count: int | None = None
+    rows: jax.Array, images: jax.Array, least: jax.Array, count: Count | None = None
 ) -> tuple[jax.Array, ...]:
     """Gram-Schmidt in the product of a matrix H, which is known by the `images` H rows.
 

@@ -26,6 +26,10 @@ class _Pull(NamedTuple):
 _Carry = tuple[_Pull, jax.Array, jax.Array]  # With the share of its step to take, and a count.
 
 
+def _combined(weights: jax.Array, rows: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: jnp.tensordot(weights, leaf, 1, precision="highest"), rows)
+
+
 class Euclidean(Node):
     """M = I, as in the papers."""
 
@@ -85,11 +89,8 @@ class LowRank(Euclidean):
         """M's."""
         if self.rank is None:
             return jax.tree.map(lambda scale: scale**-2, self.scales)
-
-        def one(scale: jax.Array, basis: jax.Array) -> jax.Array:
-            return (1 + jnp.tensordot(self._added, basis**2, 1, precision="highest")) / scale**2
-
-        return jax.tree.map(one, self.scales, self.basis)
+        added = _combined(self._added, trees.multiply(self.basis, self.basis))
+        return jax.tree.map(lambda more, scale: (1 + more) / scale**2, added, self.scales)
 
     def of_move(self, dx: Tree) -> Tree:
         return jax.tree.map(jnp.divide, dx, self.scales)
@@ -113,16 +114,13 @@ class LowRank(Euclidean):
         if self.rank is None:
             return target
         more, eps = self._added, jnp.finfo(self.shrink.dtype).eps
-        used, least = more > 0, jnp.full_like(more, 10 * eps)
+        used, zero = more > 0, 0 * more
 
         def products(v: Tree) -> jax.Array:
             return jax.vmap(trees.dot, (0, None))(self.basis, v)
 
         def moved(pull: jax.Array) -> Tree:
-            along = jax.tree.map(
-                lambda b: jnp.tensordot(pull, b, 1, precision="highest"), self.basis
-            )
-            return trees.sub(target, self.of_slope(along))
+            return trees.sub(target, self.of_slope(_combined(pull, self.basis)))
 
         def tried(pull: jax.Array) -> _Pull:
             # The map takes each entry by itself, so its derivative is diagonal.
@@ -132,7 +130,7 @@ class LowRank(Euclidean):
             slope = jnp.where(used, pull / more - felt, 0)
             bend = jax.vmap(lambda row: products(trees.multiply(row, loose)))(self.basis)
             bend = jnp.outer(used, used) * bend + jnp.diag(1 / jnp.where(used, more, 1))
-            rows, _, pivots, _ = conjugate(jnp.eye(len(more), dtype=more.dtype), bend, least)
+            rows, _, pivots, _ = conjugate(jnp.diag(1 + zero), bend, zero + 10 * eps, self.rank)
             step = matmul(matmul(rows, slope) / pivots, rows)
             size = trees.square(self.of_move(trees.sub(u, x)))
             return _Pull(pull, slope, step, jnp.sum(more * slope**2), size)
@@ -150,7 +148,6 @@ class LowRank(Euclidean):
             lost = jnp.all(jnp.abs(last.step) < 4 * eps * jnp.abs(last.pull).max())
             return (last.gap > _CLOSE * last.size) & (made < _MOST_STEPS) & ~lost
 
-        zero = 0 * more
         blank = _Pull(zero, zero, zero, (self.rank > 0).astype(zero.dtype), zero[0])
         pull = jax.lax.while_loop(going, newton, (blank, 1 + zero[0], jnp.int32(0)))[0].pull
         return jax.lax.cond(self.rank > 0, moved, lambda _: target, pull)
