@@ -247,3 +247,11 @@ def test_intervals_in_raw_units_are_the_exact_fits():
     assert 0.92 < np.mean((lower < fit.params) & (fit.params < upper)) < 0.985
     ideal = 2 * 1.96 * fit.bse * np.sqrt(len(X) / (8 * 2016))
     np.testing.assert_allclose(np.median(upper - lower, 0), ideal, rtol=0.1)
+
+
+def test_first_samples_that_have_no_minimum_do_not_strand_the_run():
+    def loss(x, _, key):
+        return jnp.sum(jnp.exp(x) - x + 4 * jax.random.normal(key, (3,)) * x)
+
+    run = jax.jit(lambda key: nj.solve([nj.level(loss)], np.full(3, -2.0), key, 4000).params)
+    assert np.abs([run(key) for key in jax.random.split(KEY, 240)[170:]]).max() < 0.35

@@ -12,6 +12,7 @@ from nasajax._curvature.model import Model, Point
 from nasajax._jax.trees import Flag, Scalar
 
 _LANES = 8  # A measurement of the curvature may cost as much as this many gradients.
+_FURTHER = 20
 
 
 @dataclasses.dataclass
@@ -34,7 +35,10 @@ class _Polish(Descent):
 
     def probe(self, s: descent.Search) -> descent.Search:
         """The first probes are of a guessed length, so they are never the last."""
-        return (new := super().probe(s))._replace(stale=new.stale | (s.model.longest == jnp.inf))
+        # Probes held to x's own size would miss an entry that has yet to leave zero.
+        further = 1 if self.share or self.objective.region.bounded else _FURTHER
+        new = super().probe(s._replace(model=s.model._replace(longest=further * s.model.longest)))
+        return new._replace(stale=new.stale | (s.model.longest == jnp.inf))
 
     def stepped(
         self, s: descent.Search, new: Point, finite: jax.Array, share: jax.Array

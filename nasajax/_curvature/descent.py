@@ -141,8 +141,10 @@ class Descent:
         here, unknown = choose(better | first, new, s.here), ~first | (s.model.radius == 0)
         model, trust = choose(unknown, models.guess(here), (s.model, s.trust))
         worse = ~unknown & ~(here.height - claimed < jnp.abs(claimed))
-        # A few samples may be separable. Their fit lies so far out that the start is nearer.
+        # A few samples may be separable, or have no minimum. Their fit lies so far out that the
+        # start is nearer.
         overfit = here.height - claimed > 10 * jnp.abs(claimed)
+        overfit |= (claimed < -100 * jnp.abs(original)) & ~(here.height < 10 * jnp.abs(original))
         overfit &= (s.back == 1) & (original < 100 * jnp.abs(here.height))
         back = (worse + 2 * overfit).astype(s.back.dtype)
         due = (back == 0) & (~first | (finite & (unknown | self.last)))

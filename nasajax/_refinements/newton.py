@@ -59,7 +59,9 @@ class Newton(Refinement):
         # Where F is flat the curvature says little, but steps no longer than the jump are safe.
         beta = jnp.fmax(jnp.sum(model.axes.dual**2), noise / jump)
         sound = wanted & jnp.isfinite(here.height + jnp.sum(0 * here.gradient))
-        bounded = sound & ~found.runaway  # Later samples may yet give F a minimum.
+        # Later samples may yet give F a minimum, and a fit to so few leaves no way back.
+        plunged = (here.height < -100 * jnp.abs(found.first.height)) & jnp.logical_not(ample)
+        bounded = sound & ~found.runaway & ~plunged
         restart = bounded & (found.moved | (memory.model.radius == 0)) & jnp.isfinite(beta)
         stationary = bounded & (plan.gain <= SIGNIFICANT * plan.noise) & jnp.isfinite(plan.noise)
         estimate = Estimate.of(here.w, unflatten(here.gradient))
