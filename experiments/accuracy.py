@@ -156,8 +156,10 @@ def main():
         )
     if "honesty" in parts:
         tables = gauntlet.Tables(options.data)
-        problems = (make(tables) for make in gauntlet.FITTED + gauntlet.HELD_OUT)
-        show("What runs say of themselves, against the truth", honesty.measure(problems))
+        problems = {make.__name__: make(tables) for make in gauntlet.FITTED + gauntlet.HELD_OUT}
+        show("What runs say of themselves, against the truth", honesty.measure(problems.values()))
+        rows = {name: honesty.finished(problem) for name, problem in problems.items()}
+        show("tol=1e-4 in float32", pd.DataFrame.from_dict(rows, orient="index"))
     if "coverage" in parts:
         error_bars(options.data)
 

@@ -1,4 +1,4 @@
-"""How far `excess` and `settled` can be trusted, on the problems of the gauntlet."""
+"""How far `excess`, `settled` and `tol` can be trusted, on the problems of the gauntlet."""
 
 import jax
 import numpy as np
@@ -50,3 +50,15 @@ def summary(runs):
 def measure(problems):
     table = pd.concat([part for problem in problems for part in runs(problem)])
     return pd.DataFrame({name: summary(part) for name, part in table.groupby("method")})
+
+
+def finished(problem):
+    """The default with `tol=1e-4`, in float32."""
+    options = {"constraint": problem.constraint, "tol": 1e-4, "progress": False}
+    found = nj.solve(problem.levels(), problem.start, jax.random.key(0), 20_000, **options)
+    return {
+        "status": nj.Status(int(found.status)).name,
+        "passes": float(found.passes),
+        "excess": float(found.excess),
+        "truth": problem.excess([found.params])[0],
+    }
