@@ -32,7 +32,7 @@ if __name__ == "__main__":
     print("Times the time, for ten times as many")
     for name, small, rest in [
         ("steps", 100_000, {}),
-        ("runs", 10_000, {"steps": 100, "parameters": 4}),
+        ("runs", 1000, {"steps": 100, "parameters": 4}),
         ("rows", 100_000, {}),
         ("levels", 3, {}),
         ("parameters", 20, {}),

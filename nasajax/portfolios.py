@@ -101,7 +101,8 @@ def portfolio(
       turnover_cost: the cost of trading a unit of weight, as a return per period; may be by column.
       assets: the names of the columns, where `returns` has none.
       key: for the sampling. With none, it is `jax.random.key(0)`.
-      steps, tol: as for `solve`.
+      steps, tol: as for `solve`. A table is also done once its excess is under 10 tol² of a typical
+        asset's deviation, or for CVaR under tol / 1000 of it.
     """
     import pandas as pd
 

@@ -128,7 +128,8 @@ class LowRank(Euclidean):
             u, loose = jax.jvp(nearest, (moved(pull),), (ones,))
             felt = products(self.of_move(trees.sub(u, target)))
             slope = jnp.where(used, pull / more - felt, 0)
-            bend = jax.vmap(lambda row: products(trees.multiply(row, loose)))(self.basis)
+            # Row by row, so that no array is too large for the step's loop to be fused.
+            bend = jax.lax.map(lambda row: products(trees.multiply(row, loose)), self.basis)
             bend = jnp.outer(used, used) * bend + jnp.diag(1 / jnp.where(used, more, 1))
             rows, _, pivots, _ = conjugate(jnp.diag(1 + zero), bend, zero + 10 * eps, self.rank)
             step = matmul(matmul(rows, slope) / pivots, rows)
