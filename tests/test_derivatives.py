@@ -89,6 +89,15 @@ def test_the_value_in_the_radius_of_a_ball_is_the_multiplier():
     assert jax.grad(solved)(radius) == pytest.approx(-2 * 0.01 * radius, rel=0.02)
 
 
+@pytest.mark.slow
+def test_the_value_in_the_radius_of_a_set_that_has_only_an_oracle():
+    def solved(radius):
+        ball = nj.sets.LpBall(2.0001, radius)
+        return nj.solve(bowl(sigma=0.1), START, KEY, 5000, constraint=ball).objective
+
+    assert jax.grad(solved)(1.0) == pytest.approx(1 - np.linalg.norm(TARGET), rel=0.01)
+
+
 def test_memory_does_not_grow_with_the_steps():
     def residuals(steps):
         pullback = jax.eval_shape(lambda a: jax.vjp(lambda a: ridge(a, 0.5, steps), a)[1], 0.1)

@@ -52,7 +52,7 @@ def test_walking_into_nan_raises_and_keeps_a_finite_state():
 def test_a_rare_nan_sample_is_counted_and_poisons_nothing(method):
     with pytest.warns(RuntimeWarning, match="skipped"):
         found = nj.solve(spoilt(0.002), START, KEY, 5000, method=method)
-    assert 2 <= found.skipped <= 25
+    assert 2 <= found.skipped <= 25 and abs(found.objective) < 0.05
     np.testing.assert_allclose(found.params, TARGET, atol=0.01)
 
 

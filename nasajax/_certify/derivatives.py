@@ -104,6 +104,12 @@ def _objective(subject: Subject, steps: int) -> Objective:
 def _value_rule(steps: int, subject: Subject, change: Tree, value: jax.Array) -> jax.Array:
     if not replayable(subject.levels):
         raise TypeError(f"solve's objective has no derivative here: {_UNSAMPLED}.")
+    region = subject.region
+    if _places(subject, change, "region") and not (region.projects or region.bounded):
+        raise TypeError(
+            "solve's objective has no derivative in this constraint: that needs a projection for "
+            "all of its parts, or an oracle for all."
+        )
     nearer = subject.replace(x=_nearer(steps, subject)) if _searched(subject, change) else subject
     return _value_tangent(steps, nearer, change) * jnp.where(jnp.isnan(value), jnp.nan, 1)
 
@@ -135,6 +141,9 @@ def _value_tangent(steps: int, subject: Subject, change: Tree) -> jax.Array:
     def envelope(moved: Subject) -> jax.Array:
         """Its derivative is the multipliers' product with the motion of the constraints."""
         other = _objective(moved, steps)
+        if not (region := other.region).projects:
+            vertex, _ = region.vertex(other.unflatten(gradient), region.vertex_hint(moved.x), 0.0)
+            return jnp.sum(gradient * ravel_pytree(vertex)[0])
         u = proximal(other, x - lengths * gradient, lengths, x)
         model = jnp.sum((u - x) * (gradient + (u - x) / lengths / 2))
         return model + other.region.penalty(other.unflatten(u))

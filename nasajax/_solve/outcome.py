@@ -113,8 +113,10 @@ def judged(solution: Solution, subject: Subject, by_optimizer: bool) -> Solution
     """With its objective, excess and `settled` to be found when they are asked for."""
     if solution.exact is not None or not repeatable(subject.levels):
         return solution
-    status = solution.status
-    solution = solution._with(objective=Deferred(lambda: final_objective(subject, status)))
+    status, running = solution.status, (solution.objective, solution.skipped)
+    solution = solution._with(
+        objective=Deferred(lambda: final_objective(subject, status, *running))
+    )
     if by_optimizer and trees.size(subject.x) > DENSE:
         return solution
     both = Deferred(lambda: final_quality(subject, status))
@@ -124,8 +126,13 @@ def judged(solution: Solution, subject: Subject, by_optimizer: bool) -> Solution
 
 
 @jax.jit
-def final_objective(subject: Subject, status: jax.Array) -> jax.Array:
-    return _void(quality.objective(subject)[0], status < Status.DIVERGED)
+def final_objective(
+    subject: Subject, status: jax.Array, running: jax.Array, skipped: jax.Array
+) -> jax.Array:
+    value = quality.objective(subject)[0]
+    # Samples that are not finite spoil a pass, but the run's own estimate has left them out.
+    value = jnp.where(jnp.isfinite(value) | (skipped == 0), value, running)
+    return _void(value, status < Status.DIVERGED)
 
 
 @jax.jit
