@@ -3,6 +3,8 @@
 Each draws on `ax`, or on a new figure, and returns the axes.
 """
 
+from __future__ import annotations  # Or `inspect` would look up names that are imported late.
+
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 

@@ -1,5 +1,7 @@
 """Portfolios by name: a DataFrame of returns goes in, and labelled weights come out."""
 
+from __future__ import annotations  # Or `inspect` would look up names that are imported late.
+
 import dataclasses
 import difflib
 import warnings

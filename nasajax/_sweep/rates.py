@@ -1,5 +1,7 @@
 """Measures how fast V falls with the length of a run, as the theorems state it."""
 
+from __future__ import annotations  # Or `inspect` would look up names that are imported late.
+
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple

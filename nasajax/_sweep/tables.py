@@ -1,5 +1,7 @@
 """Reads the result of a sweep: as a labelled table, or as intervals over its seeds."""
 
+from __future__ import annotations  # Or `inspect` would look up names that are imported late.
+
 import collections
 import functools
 from typing import TYPE_CHECKING, Any
