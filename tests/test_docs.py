@@ -15,7 +15,7 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(p, marks=WHOLE * (p.stem in ("defaults", "certificates")), id=p.name)
+        pytest.param(p, marks=WHOLE * (p.stem in ("README", "defaults", "certificates")), id=p.name)
         for p in PAGES
         if EXAMPLE.search(p.read_text("utf-8"))
     ],

@@ -132,6 +132,13 @@ def test_a_kink_a_constraint_and_separable_first_rows_match_exact_fits(make):
     assert ours.mean() < 2 * problem.excess(problem.exact_fits(40_000, 16)).mean()
 
 
+def test_an_objective_with_no_minimum_still_raises():
+    for unit in ([-1.0, 0.0], [0.0, 1.0]):
+        with pytest.raises(nj.SolveError):
+            levels = [nj.level(lambda x, *_, u=np.array(unit): u[0] * x @ x + u[1] * x.sum())]  # noqa: B008
+            nj.solve(levels, np.ones(3), KEY, 10_000)
+
+
 def test_a_level_that_calls_out_of_jax_is_left_to_the_steps():
     def level(x, _, key):
         return (x - jax.pure_callback(lambda: np.float32(2), jnp.float32(0))) ** 2
