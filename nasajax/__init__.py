@@ -16,6 +16,7 @@ from nasajax._methods.storm import storm
 from nasajax._methods.tscgd import tscgd
 from nasajax._run.health import Status
 from nasajax._run.history import Snapshot
+from nasajax._sampling.conditional import given, grouped
 from nasajax._sampling.samplers import markov
 from nasajax._sampling.streams import minibatch, stream
 from nasajax._sampling.tables import split_batch
@@ -46,6 +47,8 @@ __all__ = [
     "diagnose",
     "estimate_gradient",
     "extend",
+    "given",
+    "grouped",
     "icg",
     "level",
     "linasa",

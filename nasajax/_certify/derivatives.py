@@ -25,10 +25,7 @@ from nasajax._jax.loops import run_by_run
 from nasajax._jax.trees import Tree
 from nasajax._levels.replay import replayable
 
-_UNSAMPLED = (
-    "Markov data, iterators, per-item levels, model_state and callbacks cannot be evaluated again "
-    "on the same samples"
-)
+_UNSAMPLED = "Markov data, iterators, model_state and callbacks cannot be replayed"
 
 
 def _identity_with(rule: Callable[..., Tree]) -> Callable[[int, Subject, Tree], Tree]:

@@ -8,7 +8,7 @@ import jax
 from nasajax._certify.stationarity import descent, gap, lyapunov
 from nasajax._jax import trees
 from nasajax._jax.trees import Scalar, Tree
-from nasajax._levels import expectation
+from nasajax._levels import expectation, nesting
 from nasajax._levels.binding import bind
 from nasajax._levels.composition import BoundLevel, Composition, chain_rule
 from nasajax._levels.level import Levels
@@ -61,8 +61,9 @@ def diagnose(
             raise ValueError(f"z is {trees.describe(z)}, and must be shaped like params.")
     beta, draws = checks.positive(beta, "beta"), checks.count(draws, "draws")
     composition = bind(levels, params, state=model_state, precise=True)
+    composition = nesting.nested(composition, per_item=True)
     if composition.itemised:
-        raise ValueError("diagnose does not cover per-item levels. See nasajax.metrics.")
+        raise ValueError(f"diagnose cannot evaluate these levels: {nesting.UNREPEATABLE}.")
     region = bind_constraint(constraint, params)
     return _diagnose(composition, region, params, key, z, beta, draws)
 
@@ -78,10 +79,13 @@ def _diagnose(
     draws: int,
 ) -> Diagnostics:
     x = trees.widen(params)
+    # Items that read each other are drawn one at a time, and each counts as a draw.
+    each = {i: -(-draws // one.fn.companions) for i, one in nesting.nests(composition).items()}
+    composition = nesting.piloted(composition, x, key, min(each.values(), default=draws))
     survey = Survey(composition.replace(shared=()), key, draws)
 
     def choose(i: int, _: BoundLevel) -> expectation.Expect:
-        steps = survey.lengths[i] or draws
+        steps = survey.lengths[i] or each.get(i, draws)
         return survey.replace(steps=steps).expect(i, x, steps)
 
     linears = expectation.compose(survey.levels, x, choose)

@@ -64,7 +64,7 @@ def _checked(levels: Levels, params: Tree, constraint: Constraint) -> tuple[Tree
     if reason := obstacle(params, region):
         raise ValueError(f"There are no standard errors here: {reason}.")
     for i, level in enumerate(bound):
-        if level.items is not None or (level.sampler.size and not tabled(level)):
+        if level.dependent or (level.sampler.size and not tabled(level)):
             raise ValueError(
                 f"Standard errors are for levels that sum or average the rows of a minibatch in "
                 f"memory, and levels[{i}] is not shown to. For the error that sampling leaves in "

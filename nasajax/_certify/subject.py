@@ -15,6 +15,7 @@ from nasajax._jax import trees
 from nasajax._jax.node import Node
 from nasajax._jax.staging import is_staged
 from nasajax._jax.trees import Count, Tree
+from nasajax._levels import nesting
 from nasajax._levels.composition import Composition
 from nasajax._levels.replay import Replay
 from nasajax._levels.survey import Survey
@@ -46,7 +47,8 @@ class Subject(Node):
         key = jax.random.fold_in(self.key, _STREAM)
         if not isinstance(steps, int):
             steps = jnp.minimum(steps, 2**28).astype(jnp.int32)
-        return Survey(self.levels, key, steps).covering(4 * steps + self.cheap)
+        levels = nesting.piloted(self.levels, self.x, key, steps)
+        return Survey(levels, key, steps).covering(4 * steps + self.cheap)
 
     @property
     def whole(self) -> Survey:

@@ -11,6 +11,7 @@ from nasajax._core.iteration import Iterate, Iteration
 from nasajax._jax import trees
 from nasajax._jax.staging import is_staged
 from nasajax._jax.trees import Tree
+from nasajax._levels import nesting
 from nasajax._methods.linasa import LiNASA
 
 _MEMORIES = 10  # An estimate forgets a sample over about 1 / tau steps.
@@ -42,7 +43,7 @@ def other_level(iteration: Iteration, start: Tree, key: jax.Array, state: Iterat
     levels = iteration.levels
     if (
         type(iteration.estimator) is not LiNASA
-        or (levels.markov or levels.itemised or levels[0].model_state is not None)
+        or (levels.markov or nesting.indexed(levels) or levels[0].model_state is not None)
         or any(one.average.logarithmic or "io_callback" in one.fn.operations for one in levels)
         or state.skipped
     ):

@@ -152,7 +152,7 @@ def of_levels(part: tuple[Composition, Tree, Flag], x: Tree, words: Tree, shake:
         if i + 1 < len(levels):
             sides = [level.admit(trees.scale(factor, value)) for factor in (1, -1, 1e-6)]
             results[f"domain of levels[{i + 1}]"] = sides
-        if level.items is None:
+        if estimates[i] is not None:
             value = trees.select(saved, estimates[i], value)
         y = level.admit(_shaken(value, shake))
     return results

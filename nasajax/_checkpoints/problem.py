@@ -12,6 +12,7 @@ from nasajax._jax import trees
 from nasajax._jax.node import Node
 from nasajax._jax.staging import is_staged
 from nasajax._jax.trees import Tree
+from nasajax._levels import nesting
 from nasajax._levels.composition import Composition
 from nasajax._methods.optimizer import OptimizerStep
 from nasajax._sampling.streams import OnDisk, Reader
@@ -69,7 +70,8 @@ def of_levels(levels: Composition, start: Tree) -> Marks:
 
 def at(levels: Composition, start: Tree, state: Iterate) -> Marks:
     """Where the run has got to, which is where a change matters most."""
-    return _read_levels(levels, start, probes.beside(state.params, start), state.estimate.w)
+    levels, w = nesting.plain(levels, state.estimate.w)
+    return _read_levels(levels, start, probes.beside(state.params, start), w)
 
 
 def _settings(part: object) -> list[marks.Mark]:

@@ -72,6 +72,9 @@ class Estimator(Node):
     late = False  # Whether it samples the gradient at the old x.
     repeats = False  # Whether it evaluates one sample at two points.
     per_item = False  # Whether it can leave per-item levels to their own rule.
+    multilevel = (
+        True  # Whether conditional levels are joined to the level above, to lose their bias.
+    )
     independent = True  # Whether a step's error is independent of the last step's.
     curvature = False  # Whether, with no settings, it gets the refinements that learn F's.
 
@@ -92,7 +95,8 @@ class Estimator(Node):
 
     def check(self, levels: Composition) -> None:
         """Raises if a level cannot serve what is declared."""
-        for i, level in enumerate(levels):
+        for level in levels:
+            i = level.number
             for blocked, reason in (
                 (level.sampler.markov, "a Markov chain's next point depends on its last"),
                 (level.sampler.supplied, "samples= gives it only one"),

@@ -22,10 +22,10 @@ def finite(iteration: Iteration, state: Iterate) -> jax.Array:
 
 
 def commit(old: Iterate, new: Iterate, good: jax.Array, counted: Flag = True) -> Iterate:
-    if visits := {i: new.estimate.values[i] for i in tables(old)}:
-        strayed = jnp.asarray(old.strayed) | counted & jnp.any(
-            jnp.array([v.strayed for v in visits.values()])
-        )
+    if old.strayed is not None:
+        visits = {i: new.estimate.values[i] for i in tables(old)}
+        met = jnp.array([new.strayed, *(v.strayed for v in visits.values())]).any()
+        strayed = jnp.asarray(old.strayed) | counted & met
         good &= ~strayed
         written = {i: items.write(t, visits[i], counted & good) for i, t in tables(old).items()}
         old, new = (with_values(state, written)._replace(strayed=strayed) for state in (old, new))
@@ -35,6 +35,7 @@ def commit(old: Iterate, new: Iterate, good: jax.Array, counted: Flag = True) ->
         iteration=old.iteration + counted,
         skipped=old.skipped + dropped,
         streak=jnp.where(counted & good, 0, old.streak + dropped),
+        allocations=trees.select(counted, new.allocations, old.allocations),  # More may mend it.
     )
 
 

@@ -20,7 +20,7 @@ from nasajax._jax import sharding, trees
 from nasajax._jax.node import Node
 from nasajax._jax.staging import Staged
 from nasajax._jax.trees import Scalar, Tree, materialise
-from nasajax._levels import items
+from nasajax._levels import items, nesting
 from nasajax._levels.composition import Composition, Move
 from nasajax._support import checks
 from nasajax.sets._base import Set
@@ -41,6 +41,7 @@ class Iterate(NamedTuple):
     refinements: dict[str, Tree]  # The states of those that have one, by name.
     model_state: Tree
     strayed: jax.Array | None  # Whether an item's index has been out of range.
+    allocations: nesting.Allocations  # How many draws each nest takes.
 
 
 class Inputs(NamedTuple):
@@ -101,9 +102,16 @@ class Iteration(Node):
             estimator_state=self.estimator.start(self.levels, x),
             refinements=_kept(states),
             model_state=self.levels[0].model_state,
-            strayed=jnp.array(False) if self.levels.itemised else None,
+            strayed=jnp.array(False) if nesting.indexed(self.levels) else None,
+            allocations={
+                i: one.first_allocation() for i, one in nesting.nests(self.levels).items()
+            },
         )
         return self.placed(trees.strong(state), x)
+
+    def allotted(self, state: Iterate) -> Composition:
+        """The levels, with the draws that the run has chosen for each nest."""
+        return nesting.allotted(self.levels, {i: a.doublings for i, a in state.allocations.items()})
 
     def placed(self, state: Tree, x: Tree) -> Tree:
         return sharding.like_params(state, x, self.layout)
@@ -160,7 +168,10 @@ class Iteration(Node):
         clock = self.steered(state, inputs.clock)
         move = self._describe(state, new_x, lost, inputs._replace(clock=clock))
 
-        update = self._wrapped(self.estimator.update, "update", states)(self.levels, move, *draws)
+        levels, strayed = self.allotted(state), state.strayed
+        if strayed is not None:
+            strayed |= nesting.strayed(levels, draws[0])
+        update = self._wrapped(self.estimator.update, "update", states)(levels, move, *draws)
         if update.tau is None and inputs.jitter is not None:  # No tau holds it, so the sample must.
             jitter = jnp.where(move.age < 0, 1, inputs.jitter)
             update = update._replace(gradient=trees.scale(jitter, update.gradient))
@@ -178,6 +189,8 @@ class Iteration(Node):
             estimator_state=update.state,
             refinements=_kept(states),
             model_state=update.model_state,
+            strayed=strayed,
+            allocations=nesting.allocate(levels, state.allocations, move, draws[0]),
         ), update
 
     def _wrapped[Result](

@@ -65,6 +65,7 @@ class Refinement(Node):
     requires: ClassVar[tuple[str, ...]] = ()  # The names of those that it cannot do without.
     reads_mean_gradient = False  # Whether `finish` needs z averaged, rather than the last.
     reviews = False  # Whether the run pauses for its `review`.
+    fits = False  # Whether that goes over all the samples, to find the answer.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -63,24 +63,29 @@ def free(atom: Any) -> Free:
     return Free(frozenset(a for a, size in enumerate(getattr(atom.aval, "shape", ())) if size > 1))
 
 
-def outputs(program: Any, rows: Sequence[int | None]) -> Forms:
-    """The forms of what a staged program returns, given the rows, if any, in its last inputs."""
+def outputs(program: Any, rows: Sequence[int | None], alike: bool = True) -> Forms:
+    """The forms of what a staged program returns, given the rows, if any, in its last inputs.
+
+    Unless rows must be treated `alike`, each may meet numbers of its own, such as noise.
+    """
     counts = [None] * (len(program.jaxpr.invars) - len(rows)) + list(rows)
-    inputs = zip(program.jaxpr.invars, counts, strict=True)
-    return forms(program.jaxpr, [PerRow(0, count) if count else free(var) for var, count in inputs])
+    pairs = zip(program.jaxpr.invars, counts, strict=True)
+    inputs = [PerRow(0, count) if count else free(var) for var, count in pairs]
+    return forms(program.jaxpr, inputs, custom=alike, alike=alike)
 
 
-def forms(jaxpr: Any, inputs: Sequence[Form], custom: bool = True) -> Forms:
+def forms(jaxpr: Any, inputs: Sequence[Form], custom: bool = True, alike: bool = True) -> Forms:
     """The forms of the results. With `custom`, custom derivative rules must bear them out."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     known = dict(zip(map(id, jaxpr.invars), inputs, strict=True))
     makers: dict[int, Equation] = {}
 
     def read(atom: Any) -> Form:
-        return known.get(id(atom)) or free(atom)
+        form = known.get(id(atom)) or free(atom)
+        return form if alike or not isinstance(form, Free) else Free(frozenset())
 
     for e in jaxpr.eqns:
-        results = _apply(e, list(map(read, e.invars)), custom)
+        results = _apply(e, list(map(read, e.invars)), custom, alike)
         if results == [UNKNOWN] and e.primitive.name == "add":
             orders = e.invars, e.invars[::-1]
             results = [LOG] if any(_logsumexp(a, b, makers, read) for a, b in orders) else results
@@ -90,8 +95,8 @@ def forms(jaxpr: Any, inputs: Sequence[Form], custom: bool = True) -> Forms:
     return list(map(read, jaxpr.outvars))
 
 
-def _apply(e: Equation, args: Forms, custom: bool) -> Forms:
-    name, run = e.primitive.name, functools.partial(forms, custom=custom)
+def _apply(e: Equation, args: Forms, custom: bool, alike: bool) -> Forms:
+    name, run = e.primitive.name, functools.partial(forms, custom=custom, alike=alike)
     if name in _COPIES:
         return args
     if name in _CALLS:

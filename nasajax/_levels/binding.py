@@ -15,6 +15,7 @@ from nasajax._jax.trees import Tree, describe
 from nasajax._levels import items
 from nasajax._levels.composition import BoundLevel, Composition
 from nasajax._levels.level import Level, Levels, oracle
+from nasajax._sampling.conditional import Given, Keys, shown
 from nasajax._sampling.samplers import Sampler, Supplied, Unused, WithKey
 from nasajax._support import checks
 
@@ -31,6 +32,8 @@ def as_levels(levels: Levels) -> list[Level]:
     levels = [one if isinstance(one, Level) else oracle(one) for one in levels]
     if levels[-1].items is not None:
         raise ValueError("The last level cannot be per-item. Add one that averages over y(ids).")
+    if levels[-1].dependent:
+        raise ValueError("The last level cannot be given: it has no level above to draw a case.")
     return levels
 
 
@@ -56,8 +59,11 @@ def bind(
     request = None
     for i in reversed(range(len(levels))):
         with _blaming(i, params):
-            draft = _Draft(levels[i], params, state, samples and samples[i], request)
-            request = draft.find_request() if i and levels[i - 1].items is not None else None
+            rows = drafts[0].sampler.size if drafts else 1
+            draft = _Draft(levels[i], params, state, samples and samples[i], request, rows)
+            request = None
+            if i and levels[i - 1].dependent:
+                request = draft.find_request() if levels[i - 1].items else draft.find_case()
         drafts.insert(0, draft)
 
     bound: list[BoundLevel] = []
@@ -66,7 +72,7 @@ def bind(
         with _blaming(i, params, f"y = {describe(y)} from levels[{i - 1}]" if i else "y = None"):
             if domain := draft.staged_domain(y):
                 bound[-1].domain = domain
-            bound.append(draft.bind(y, batch))
+            bound.append(draft.bind(i, y, batch))
         y = bound[-1].result
     if not isinstance(y, jax.ShapeDtypeStruct) or y.shape != ():
         raise ValueError(
@@ -87,7 +93,7 @@ def _check_needs(levels: list[Level], batch: int, state: Tree) -> None:
 
 
 def _shared_samplers(drafts: list[_Draft], bound: list[BoundLevel]) -> tuple[tuple[int, ...], ...]:
-    if any(level.items is not None or level.model_state is not None for level in bound):
+    if any(level.dependent or level.model_state is not None for level in bound):
         return ()
     groups: dict[tuple[int, str], list[int]] = {}
     for i, (draft, level) in enumerate(zip(drafts, bound, strict=True)):
@@ -144,32 +150,54 @@ class _Lookup:
 class _Draft:
     """A level on its way to being bound."""
 
-    def __init__(self, one: Level, params: Tree, state: Tree, given: Tree, request: Tree) -> None:
+    def __init__(
+        self, one: Level, params: Tree, state: Tree, supplied: Tree, request: Tree, rows: int
+    ) -> None:
+        """The level above makes this `request`, and draws so many `rows`."""
         self.level, self.params, self.state, self.request = one, params, state, request
         self.wide = trees.abstract(params, wide=True)
-        self.sampler: Sampler = one.sampler.bind(self.wide) if given is None else Supplied(given)
+        self.sampler: Sampler
+        if isinstance(one.sampler, Given):
+            if supplied is not None:
+                raise ValueError("it draws for each case many times, so samples= must hold None")
+            self.sampler = Keys(max(rows, 1))
+        else:
+            self.sampler = one.sampler.bind(self.wide) if supplied is None else Supplied(supplied)
         self.ask: Staged | None = None
+        self.looks_up = False
         if "key" in one.needs:
             self.sampler = WithKey(self.sampler)
         sample = self.sampler.example(self.wide)
         self.sample = sample if request is None else (sample, request)
 
-    def call(self, x: Tree, y: Tree, sample: Tree, state: Tree) -> tuple[Tree, Tree]:
-        """The user's function, with the arguments that it needs, in the dtypes that it knows."""
-        needs, request, extras = self.level.needs, (), {"state": state}
+    def unpack(self, sample: Tree) -> tuple[Tree, Tree, jax.Array | None]:
+        """The level's own sample, the items that are asked of it, and its key."""
+        request, key = (), None
         if self.request is not None:
             sample, request = sample
-        if "key" in needs:
-            sample, extras["key"] = sample
+        if "key" in self.level.needs:
+            sample, key = sample
+        if isinstance(self.level.sampler, Given):
+            return self.level.sampler.conditional(sample, *request), (), key
+        return sample, request, key
+
+    def call(self, x: Tree, y: Tree, sample: Tree, state: Tree) -> tuple[Tree, Tree]:
+        """The user's function, with the arguments that it needs, in the dtypes that it knows."""
+        needs = self.level.needs
         with _checked_indices():
-            result = self.level.fn(
-                trees.cast(x, self.params), y, sample, *request, **{n: extras[n] for n in needs}
-            )
+            sample, request, key = self.unpack(sample)
+            extras = {name: {"state": state, "key": key}[name] for name in needs}
+            result = self.level.fn(trees.cast(x, self.params), y, shown(sample), *request, **extras)
         if "state" not in needs:
             return result, state
         if not isinstance(result, tuple) or describe(result[1:]) != describe((state,)):
             raise ValueError(f"it takes a state, so it must return (G, {describe(state)})")
         return result[0], trees.cast(result[1], state)
+
+    def find_case(self) -> Tree:
+        """Stages what the level shows to a conditional one below, and returns its shapes."""
+        self.ask = stage(lambda sample: self.unpack(sample)[:1], self.sample)
+        return self.ask.result
 
     def find_request(self) -> Tree:
         """Stages the part of the level that picks its items, and returns that part's shapes."""
@@ -193,6 +221,7 @@ class _Draft:
             raise ValueError("what it passes to y(...) must come from its sample, not from params")
         unread = self.wide, trees.abstract(self.state)
         self.ask = stage(lambda sample: full(sample, *trees.zeros(unread)), self.sample)
+        self.looks_up = True
         return self.ask.result
 
     def fn(self, x: Tree, y: Tree, sample: Tree, state: Tree) -> tuple[Tree, Tree]:
@@ -201,7 +230,7 @@ class _Draft:
         def rows(ids: jax.Array, *_: Tree) -> Tree:
             return jax.tree.map(lambda a: a.reshape(*ids.shape, *a.shape[1:]), y)
 
-        value, state = self.call(x, y if self.ask is None else _Lookup(rows), sample, state)
+        value, state = self.call(x, _Lookup(rows) if self.looks_up else y, sample, state)
         if not jax.tree.leaves(value):
             raise ValueError(f"it returned {value!r} and must return an array or a pytree of them")
         value = jax.tree.map(
@@ -226,20 +255,22 @@ class _Draft:
 
         return stage(checked, y)
 
-    def bind(self, y: Tree, batch: int) -> BoundLevel:
+    def bind(self, number: int, y: Tree, batch: int) -> BoundLevel:
         one = self.level
         fn = stage(self.fn, self.wide, y, self.sample, self.state, differentiable=2)
         if one.items is not None:
             _check_rows(fn.result[0], len(self.request[0]), one.items.count)
         sampler = self.pruned(fn)
         return BoundLevel(
+            number=number,
             fn=fn,
             sampler=sampler,
-            batch=batch if sampler.size else 1,
+            batch=batch if sampler.size and not one.dependent else 1,
             work=fn.work + trees.size(self.sample if self.request is None else self.sample[0]),
             innermost=y is None,
             average=one.average,
             items=one.items,
+            dependent=one.dependent,
             ask=self.ask,
             model_state=self.state,
         )

@@ -56,29 +56,32 @@ class Linear(NamedTuple):
     visit: Visit | None = None  # A per-item level's new rows.
     corrected: bool = True
     unseen: Scalar | None = None  # The share of dx that G does not hold already, if not all.
+    product: Callable[[Tree, Tree], Tree] | None = None  # By J, if `pull` cannot be transposed.
 
     def push(self, dx: Tree, dy: Tree) -> Tree:
         """J (dx, dy), or None where the level's estimate takes no correction."""
         if not self.corrected:
             return None
         dx = dx if self.unseen is None else trees.scale(self.unseen, dx)
-        return push(self.pull, self.value, dx, dy)
+        return push(self.pull, self.value, dx, dy) if self.product is None else self.product(dx, dy)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class BoundLevel(Node):
     """One staged level. With `batch` above 1, its sample is that many draws, averaged."""
 
-    static = ("batch", "work", "innermost")
+    static = ("number", "batch", "work", "innermost", "dependent")
 
+    number: int  # Its place in the user's list.
     fn: Staged  # (params, y, sample, model_state) -> (G, model_state).
     sampler: Sampler
     batch: int
     work: int  # A rough count of the operations for one draw.
     innermost: bool
     average: Mean
-    items: Items | None  # With these, the sample is paired with the request from above.
-    ask: Staged | None  # Above a per-item level: sample -> (ids, *data).
+    items: Items | None
+    dependent: bool  # Whether it is per-item or conditional. Its sample is then (own, request).
+    ask: Staged | None  # Above such a level: sample -> request, which is (ids, *data) or a case.
     model_state: Tree
     domain: Staged | None = None  # That of the level above.
 
@@ -86,6 +89,17 @@ class BoundLevel(Node):
     def result(self) -> Tree:
         """The shapes of G."""
         return self.fn.result[0]
+
+    @property
+    def scalar(self) -> bool:
+        """Whether G is one number, and depends on x."""
+        return getattr(self.result, "shape", None) == () and self.fn.reads(0)
+
+    @property
+    def costs(self) -> tuple[int, ...]:
+        """The samples that a draw takes. In a nest, entry k is multiplied by the k-th power of a
+        slot's draws."""
+        return (self.sampler.size,)
 
     def __call__(self, x: Tree, y: Tree, sample: Tree) -> Tree:
         """G."""
@@ -95,7 +109,7 @@ class BoundLevel(Node):
         value, pull, model_state = jax.vjp(
             lambda x, y: self.evaluate(x, y, sample, model_state), x, y, has_aux=True
         )
-        if getattr(self.result, "shape", None) != () or not self.fn.reads(0):
+        if not self.scalar:
             return Linear(value, pull, model_state)
         # A scalar's gradient serves both products, which saves a pass through the model.
         gradient = pull(jnp.ones_like(value))
@@ -191,14 +205,16 @@ class Composition(Node):
                 # Rows that are not sampled would miss a correction, and so would all above.
                 corrected = 0
             unseen = 1 - level.rate(move) if move.ahead else None
-            linears.append(Linear(*linear[:3], weight, visit, i < corrected, unseen))
+            linears.append(
+                Linear(*linear[:3], weight, visit, i < corrected, unseen, linear.product)
+            )
             y, model_state = materialise(own), linear.model_state
         return linears
 
     @property
     def samples(self) -> int:
-        """The samples that one draw of every level takes."""
-        return sum(level.sampler.size * level.batch for level in self)
+        """The samples that one draw of every level takes, less those inside nests."""
+        return sum(level.costs[0] * level.batch for level in self)
 
     @property
     def work(self) -> int:
@@ -230,11 +246,11 @@ class Composition(Node):
     def clamped(self, w: Sequence[Tree]) -> jax.Array:
         """The index of the first level whose `domain` changes its input, or else 0."""
         index = jnp.int32(0)
-        for i, (level, own) in reversed(list(enumerate(zip(self, w, strict=True)))):
+        for level, own in reversed(list(zip(self, w, strict=True))):
             if level.domain is not None:
                 before, after = ravel_pytree(own)[0], ravel_pytree(level.admit(own))[0]
                 changed = jnp.any(jnp.abs(after - before) > 1e-3 * jnp.abs(before))
-                index = jnp.where(changed, i + 1, index)
+                index = jnp.where(changed, level.number + 1, index)
         return index
 
     def unbatched(self) -> Composition:
@@ -250,10 +266,10 @@ class Composition(Node):
     def take(self, drawn: Tree, states: Tree, x: Tree) -> tuple[Tree, Draw]:
         """Returns the samplers' new states, and a sample for each level."""
         moved, samples, request = [], [], None
-        # From the top, since each per-item level is sampled at the items that are asked of it.
+        # From the top, since a dependent level is sampled at what is asked of it.
         for level, one, state in reversed(list(zip(self, drawn, states, strict=True))):
             state, sample = (level.take if level.batch == 1 else level.take_many)(one, state, x)
-            sample = sample if level.items is None else (sample, request)
+            sample = (sample, request) if level.dependent else sample
             request = None if level.ask is None else level.ask(sample)
             moved.append(state)
             samples.append(sample)

@@ -34,10 +34,13 @@ def least_rate(visits: jax.Array) -> jax.Array:
 
 
 class Items(Node):
-    static = ("count",)
+    static = ("count", "fresh")
 
-    def __init__(self, count: int, rate: Scalar | None) -> None:
-        self.count, self.rate = count, rate
+    def __init__(self, count: int, rate: Scalar | None, fresh: bool | None) -> None:
+        self.count, self.rate, self.fresh = count, rate, fresh
+
+    def strayed(self, ids: jax.Array) -> jax.Array:
+        return jnp.any((ids < 0) | (ids >= self.count))
 
     def blank(self, like: Tree) -> Table:
         rows = jax.tree.map(lambda a: jnp.zeros((self.count, *a.shape[1:]), a.dtype), like)
@@ -67,8 +70,7 @@ class Items(Node):
 
         old = jax.vmap(trees.select)(visits == 0, sample, old)
         rows = trees.add(old, jax.vmap(average.change)(old, sample, rates))
-        strayed = jnp.any((ids < 0) | (ids >= self.count))
-        return Visit(ids, rows, jnp.minimum(visits + times, 2**30), strayed), rates
+        return Visit(ids, rows, jnp.minimum(visits + times, 2**30), self.strayed(ids)), rates
 
 
 def write(table: Table, visit: Visit, wanted: Scalar) -> Table:

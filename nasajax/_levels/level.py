@@ -13,6 +13,7 @@ from nasajax._jax.staging import stage
 from nasajax._jax.trees import Scalar, Tree, describe
 from nasajax._levels.averages import LogMeanExp, Mean
 from nasajax._levels.items import Items
+from nasajax._sampling.conditional import Given, shown
 from nasajax._sampling.random import random_words
 from nasajax._sampling.samplers import Sampler, Simulator
 from nasajax._support import checks
@@ -50,17 +51,22 @@ class Level(Node):
         """Whether it names no sampler."""
         return type(self.sampler) is Sampler
 
+    @property
+    def dependent(self) -> bool:
+        """Whether its value depends on the sample of the level above."""
+        return self.items is not None or isinstance(self.sampler, Given)
+
     def __call__(self, params: Tree, y: Tree, key: jax.Array) -> tuple[Tree, Jacobian]:
-        if self.needs or self.items is not None or self.average.logarithmic:
+        if self.needs or self.dependent or self.average.logarithmic:
             raise TypeError(
-                "A level with items, log=True, a key or a state has no (G, J) of its own. "
+                "A level with items, given, log=True, a key or a state has no (G, J) of its own. "
                 "Put it in a list of levels."
             )
         sampler = self.sampler.bind(trees.abstract(params))
         drawn = sampler.draw(random_words(key, 0, sampler.words))
         _, sample = sampler.take(drawn, trees.strong(sampler.start()), params)
         y = y if self.domain is None else self.domain(y)
-        value, pull = jax.vjp(lambda x, y: self.fn(x, y, sample), params, y)
+        value, pull = jax.vjp(lambda x, y: self.fn(x, y, shown(sample)), params, y)
         return value, Jacobian(
             lambda dx: push(pull, value, dx, trees.zeros(trees.abstract(y))),
             lambda dy: push(pull, value, trees.zeros(trees.abstract(params)), dy),
@@ -91,8 +97,8 @@ def level(
         level below. The innermost level gets `y = None`; the outermost returns a scalar.
         If it also requires `key`, it gets a fresh one, as for dropout. If it requires `state`, it
         gets the `model_state`, such as batch statistics, and returns `(G, new_state)`.
-      sampler: `minibatch(...)`, `markov(...)`, a function `key -> sample`, or an `extend.Sampler`.
-        With none, the sample is a key.
+      sampler: `minibatch(...)`, `markov(...)`, `given(...)`, a function `key -> sample`, or an
+        `extend.Sampler`. With none, the sample is a key.
       domain: maps the running estimate of `y` into the set where `fn` is defined. The estimate is
         no average of values of the level below, so even a variance's can go negative.
       log: the level's value is log E exp G, kept in log space so that nothing overflows. Over a
@@ -124,6 +130,7 @@ def per_item(
     domain: Domain = None,
     log: bool = False,
     rate: Scalar | None = None,
+    fresh: bool | None = None,
 ) -> Level:
     """Makes a level with one value g_i for each item, as in mean_i f(g_i(x)).
 
@@ -134,12 +141,19 @@ def per_item(
       fn: `fn(params, y, sample, ids, *data) -> G`, with a row for each of `ids`, a vector.
       items: how many there are. Ids run from 0 to `items - 1`, and any other fails the run.
       sampler, domain, log: as for `level`.
-      rate: the weight of a new sample in its item's estimate. By default it follows how fast
-        x moves the items, from 0.8 down to 1 / √visits.
+      fresh: whether each step draws the level afresh, eight times or more, which leaves no bias.
+        If not, it draws once, and keeps a running mean for each item, which is cheaper but needs
+        many visits. By default `solve` draws afresh, unless it is given an optimizer.
+      rate: the weight of a new sample in its item's running mean. It implies `fresh=False`. By
+        default it follows how fast x moves the items.
     """
     if rate is not None:
         rate = checks.number(rate, "rate", lambda r: (r > 0) & (r <= 1), "in (0, 1]")
-    table = Items(checks.count(items, "items"), rate)
+        if fresh:
+            raise ValueError("rate is for running means, and with fresh=True there are none.")
+    if isinstance(sampler, Given):
+        raise ValueError("per_item takes no given sampler. Pass what it needs in y(ids, *data).")
+    table = Items(checks.count(items, "items"), rate, fresh if rate is None else False)
     return level(fn, sampler, domain=domain, log=log).replace(items=table)
 
 

@@ -17,9 +17,23 @@ def rowwise(level: BoundLevel) -> bool:
     """
     if level.sampler.size == 1:
         return True
-    if level.items is not None or level.ask is not None:  # Its other arguments follow the rows.
+    if level.dependent or level.ask is not None:  # Its other arguments follow the rows.
         return False
     return _proved(level.fn.program, level.sampler.size, level.average.logarithmic)
+
+
+def separate(level: BoundLevel) -> bool:
+    """Whether a per-item level's row is shown to read no item's request but its own."""
+    return _separate(level.fn.program, len(jax.tree.leaves(level.result)[0]))
+
+
+@functools.lru_cache(maxsize=64)
+def _separate(program: Any, size: int) -> bool:
+    *_, sample, state = program.inputs.children()
+    rows = [size] * sample.children()[1].num_leaves + [None] * state.num_leaves
+    forms = additivity.outputs(program, rows, alike=False)
+    values, _ = jax.tree.unflatten(program.outputs, range(len(forms)))
+    return not any(isinstance(forms[i], additivity.Pooled) for i in jax.tree.leaves(values))
 
 
 @functools.lru_cache(maxsize=64)

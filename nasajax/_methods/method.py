@@ -18,6 +18,7 @@ from nasajax._jax import sharding, trees
 from nasajax._jax.node import Node
 from nasajax._jax.staging import Staged, stage
 from nasajax._jax.trees import Array, Scalar, Tree
+from nasajax._levels import nesting
 from nasajax._levels.composition import Composition
 from nasajax._methods.optimizer import OptimizerStep
 from nasajax._refinements import defaults
@@ -118,6 +119,10 @@ class Method(Node):
         return self.batch or 1
 
     def bind(self, levels: Composition, x: Tree, region: Set, steps: Scalar | None) -> Iteration:
+        """Without `steps`, it is for the user's own loop."""
+        if self.estimator.multilevel:
+            training = steps is None or isinstance(self.step, OptimizerStep)
+            levels = nesting.nested(levels, per_item=False if training else None)
         self.estimator.check(levels)
         tau, beta = self.tau, self.beta
         if self.theory and beta is None:

@@ -12,6 +12,8 @@ from nasajax._methods.nasa import NASA
 class PlugIn(NASA):
     """Samples each level at the sample of the one below, as if there were no estimates."""
 
+    multilevel = False
+
     def delay(self, levels: Composition) -> int:
         return 0
 

@@ -30,7 +30,7 @@ class Newton(Refinement):
     """
 
     static = ("max_size",)
-    reviews = True
+    reviews = fits = True
 
     def __init__(self, max_size: int = DENSE) -> None:
         self.max_size = checks.count(max_size, "Newton's max_size", 0)

@@ -79,7 +79,9 @@ def _review(loop: Loop, key: jax.Array, run: Run, stop: Count, until: Count) -> 
     alive = thrown | (status == Status.COMPLETED)
     going = alive & (stop < until)
     last = alive & (stop == until) & (taken > 0) & (not loop.output.on_path)
-    past = Replay(iteration.levels, key, iteration.estimator.draws, iteration.warm_up + taken)
+    past = Replay(
+        iteration.allotted(old), key, iteration.estimator.draws, iteration.warm_up + taken
+    )
     clock = iteration.steered(old, iteration.clock(iteration.warm_up + taken))
     reviewed = unreviewed(loop, run)
     x = old.params if loop.output.on_path else reviewed.answer.params

@@ -14,6 +14,7 @@ from nasajax._curvature.model import Point
 from nasajax._jax import trees
 from nasajax._jax.deferred import Deferred
 from nasajax._jax.trees import Flag, Scalar, Tree
+from nasajax._levels import nesting
 from nasajax._levels.replay import Replay, repeatable
 from nasajax._levels.survey import finite
 from nasajax._run import stopping
@@ -21,7 +22,7 @@ from nasajax._run.findings import Findings, findings
 from nasajax._run.health import Status
 from nasajax._run.loop import Loop, Run, State
 from nasajax._run.reviews import Reviewed, unreviewed
-from nasajax._solve.solution import Solution
+from nasajax._solve.solution import Costs, Solution
 
 
 class Outcome(NamedTuple):
@@ -68,11 +69,17 @@ def conclude(
     history = {**_void(run.history, marks <= taken), "step": marks}
     # A sweep may return nothing but `params`, and a failure must show there too.
     point, objective = _void((trees.cast(x, params), objective), ok)
-    costs = levels.samples * loop.iteration.estimator.draws, levels.unbatched().samples
-    extras |= {"gradient": gradient, "history": history, "state": None, "costs": costs}
+    extras |= {"gradient": gradient, "history": history, "state": None, "costs": _costs(loop)}
     solution = Solution(point, objective, status=status.astype(jnp.int32), steps=taken, **extras)
     near = ~(checked | (found is not None)) & _near_limit(loop, state)
     return Outcome(solution, own._replace(x=x), clamped, near)
+
+
+def _costs(loop: Loop) -> Costs:
+    levels, draws = loop.iteration.levels, loop.iteration.estimator.draws
+    nests = tuple((i, one.batch * draws, one.costs) for i, one in nesting.nests(levels).items())
+    fitted = not loop.output.on_path and any(one.fits for one in loop.iteration.reviewers)
+    return Costs(levels.samples * draws, levels.unbatched().samples, nests, fitted)
 
 
 def _near_limit(loop: Loop, state: State) -> jax.Array:
@@ -97,9 +104,11 @@ def _sides(
         sides = bootstrap.interval(answer, copies, quantile, reviewed.fitted)
         return _void(sides, jnp.all(state.copies.health.status == Status.COMPLETED))
 
-    past = Replay(
-        subject.levels, subject.key, loop.iteration.estimator.draws, state.iterate.iteration
-    )
+    steps = state.iterate.iteration
+    if nesting.unallotted(subject.levels):  # The run's own samples are no fit's.
+        steps = subject.drawn.astype(steps.dtype)
+        subject = subject.replace(levels=nesting.piloted(subject.levels, x, subject.key, steps))
+    past = Replay(subject.levels, subject.key, loop.iteration.estimator.draws, steps)
     fit = None
     if subject.model is not None and not loop.output.on_path:
         height = jnp.where(reviewed.fitted, answer[1], jnp.nan)
@@ -113,6 +122,9 @@ def judged(solution: Solution, subject: Subject, by_optimizer: bool) -> Solution
     """With its objective, excess and `settled` to be found when they are asked for."""
     if solution.exact is not None or not repeatable(subject.levels):
         return solution
+    unpiloted = (subject.levels[i].fn for i in nesting.unallotted(subject.levels))
+    if any(nest.coupled or trees.size(subject.x) > DENSE for nest in unpiloted):
+        return solution  # That would cost more than the run did.
     status, running = solution.status, (solution.objective, solution.skipped)
     solution = solution._with(
         objective=Deferred(lambda: final_objective(subject, status, *running))

@@ -13,6 +13,7 @@ from nasajax._checkpoints.marks import Code, Exact, Marks, Values
 from nasajax._checkpoints.names import Header
 from nasajax._jax.staging import stage
 from nasajax._jax.trees import Scalar, Tree
+from nasajax._levels import nesting
 from nasajax._run.loop import Loop, State, one_step
 from nasajax._run.outputs import Random
 from nasajax._run.stopping import Stage
@@ -52,7 +53,7 @@ def marks_of(
         "tol": [Exact([None if limit is None else float(limit) for limit in limits])],
         "output": [Exact(output)],
         "record": [Exact(sorted(recorder.names)), Values.of(recorder.marks), Code.of(recorder.fn)],
-        **problem.of_levels(loop.iteration.levels, params),
+        **problem.of_levels(nesting.plain(loop.iteration.levels)[0], params),
         **problem.of_method(loop.iteration, params),
     }
     if problem.has_users_parts(loop):  # Their classes say nothing of their code, but a step does.

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,15 @@ from nasajax._jax.trees import Array, Scalar, Tree
 from nasajax._run.health import Status
 from nasajax._run.loop import State
 from nasajax._support.counter import Counter
+
+
+class Costs(NamedTuple):
+    """In samples."""
+
+    step: int
+    check: int  # One draw of each level.
+    nests: tuple[tuple[int, int, tuple[int, ...]], ...]  # Places, draws in a step, and `costs`.
+    fitted: bool  # Whether the answer is fitted to every step, at the last step's inner draws.
 
 
 @jax.tree_util.register_dataclass
@@ -59,8 +68,7 @@ class Solution:
     steps: jax.Array
     history: dict[str, Tree]
     state: State
-    # The samples in one step, and in one draw of each level for a check.
-    costs: tuple[int, int] = dataclasses.field(metadata={"static": True})
+    costs: Costs = dataclasses.field(metadata={"static": True})
     interval: tuple[Tree, Tree] | None = None
     objective_interval: tuple[jax.Array, jax.Array] | None = None
     stationarity: jax.Array | None = None
@@ -99,10 +107,19 @@ class Solution:
 
     @property
     def samples(self) -> Scalar:
-        """Rows and keys drawn by all the levels, for the warm-up, restarts and checks too."""
+        """Rows and keys drawn by all the levels, with inner draws, the warm-up and checks."""
         checks = 0 if self.check_draws is None else _large(self.check_draws)
         checks += _counted(self.state.iterate.estimator_state)
-        return _large(self.state.iterate.iteration) * self.costs[0] + checks * self.costs[1]
+        total = _large(self.state.iterate.iteration) * self.costs.step + checks * self.costs.check
+        for place, draws, costs in self.costs.nests:
+            last, _, steps, *_ = self.state.iterate.allocations[place]
+            last, steps = _large(last), _large(steps)
+            for depth, cost in enumerate(costs[1:], 1):
+                total += checks * cost * 2 ** (depth * last)
+                for doublings in range(np.shape(steps)[-1]):
+                    used = doublings + (last - doublings) * (last > doublings) * self.costs.fitted
+                    total += steps[..., doublings] * draws * cost * 2 ** (depth * used)
+        return total
 
     @property
     def oracle_calls(self) -> Scalar:

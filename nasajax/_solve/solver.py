@@ -18,6 +18,7 @@ from nasajax._curvature.descent import DENSE
 from nasajax._jax import sharding, trees
 from nasajax._jax.deferred import Deferred
 from nasajax._jax.trees import Scalar, Tree
+from nasajax._levels import nesting
 from nasajax._levels.binding import bind
 from nasajax._levels.composition import Composition, clamping
 from nasajax._levels.level import Levels
@@ -39,10 +40,6 @@ from nasajax.sets._icg import bind_constraint
 from nasajax.sets._product import Constraint
 
 _SAMPLES = 2**14  # The steps' worth that give a derivative, where their number is traced.
-_PER_ITEM = (
-    "tol and confidence do not cover per-item levels. Record an exact metric with record=, or "
-    "sweep over seeds and use nasajax.seed_interval."
-)
 
 
 @sharding.automatically
@@ -154,7 +151,8 @@ def solve(
         return solution
     samples = _SAMPLES if traced else min(int(total) + iteration.warm_up, 2**28)
     samples = 2**31 - 1 if goal is not None and finite(bound) else max(samples, _SAMPLES // 4)
-    return _differentiable(solution, subject.replace(levels=bound, region=region), samples)
+    subject = outcome.findings.subject(call[0], key, bound).replace(region=region)
+    return _differentiable(solution, subject, samples)
 
 
 def _goal(
@@ -162,8 +160,8 @@ def _goal(
 ) -> Tolerance | None:
     if tol is None and atol is None:
         return None
-    if levels.itemised:
-        raise ValueError(_PER_ITEM)
+    if nesting.nested(levels, per_item=True).itemised:
+        raise ValueError(f"A tolerance cannot be tested here: {nesting.UNREPEATABLE}.")
     given = ((tol, "tol"), (atol, "atol"))
     relative, absolute = (v if v is None else checks.positive(v, name) for v, name in given)
     return Tolerance(relative, absolute, early_finish=not by_optimizer)
@@ -173,11 +171,9 @@ def _confidence(
     confidence: float | None, iteration: Iteration, params: Tree, output: str
 ) -> tuple[float | None, bool]:
     """The quantile, and whether the run needs the bootstrap's copies."""
-    levels = iteration.levels
     if confidence is None:
         return None, False
-    if levels.itemised:
-        raise ValueError(_PER_ITEM)
+    levels = nesting.nested(iteration.levels, per_item=True)
     if levels.consumed:
         raise ValueError(
             "confidence replays each sample, which an iterator cannot do. Stream the table itself."
@@ -188,6 +184,11 @@ def _confidence(
         and not obstacle(params, iteration.region)
     ):
         return intervals.t_quantile(confidence, np.inf), False
+    if any(level.dependent for level in iteration.levels):
+        raise ValueError(
+            "confidence cannot allow here for the bias of one draw for each item. Pass fresh=True "
+            "to per_item, or sweep over seeds and use nasajax.seed_interval."
+        )
     if levels.markov or not iteration.estimator.independent or output == "random":
         raise ValueError(
             "confidence needs independent samples at each step here, which Markov data and "

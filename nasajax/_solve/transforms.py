@@ -14,6 +14,7 @@ from nasajax._core.iteration import Iterate, Iteration
 from nasajax._core.step import Step
 from nasajax._jax import fusion, sharding, trees
 from nasajax._jax.trees import Tree
+from nasajax._levels import nesting
 from nasajax._levels.binding import as_levels, bind
 from nasajax._levels.level import Level, Levels
 from nasajax._methods.linasa import linasa
@@ -106,8 +107,8 @@ def _transformation(
         params: Tree, samples: Samples, updates: Tree, state: Iterate, key: jax.Array | None
     ) -> tuple[Tree, Iterate]:
         iteration = bound(params, samples)
-        if key is None and iteration.levels.samples:
-            waiting = [i for i, level in enumerate(iteration.levels) if level.sampler.size]
+        listed = nesting.plain(iteration.levels)[0]
+        if key is None and (waiting := [one.number for one in listed if one.sampler.size]):
             raise ValueError(
                 f"update needs key=, or an entry in samples= for each of levels {waiting}."
             )

@@ -45,6 +45,6 @@ def contrastive(
 
     rows = Minibatch((np.arange(count, dtype=np.int32), data), size)
     return [
-        with_model(encode, "encode", per_item(risks, count, log=True)),
+        with_model(encode, "encode", per_item(risks, count, log=True, fresh=False)),
         level(lambda _, risks, batch: temperature * jnp.mean(risks(*batch)), rows),
     ]

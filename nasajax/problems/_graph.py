@@ -10,11 +10,12 @@ from numpy.typing import ArrayLike
 from nasajax._jax import trees
 from nasajax._jax.trees import Tree
 from nasajax._levels.level import Level, level, per_item
+from nasajax._sampling.conditional import Members
 from nasajax._sampling.streams import minibatch
 from nasajax._sampling.tables import as_rows
 from nasajax._support import checks
 from nasajax._support.labels import Groups, vector
-from nasajax.problems._models import Members, Model, length, per_row, table, take, with_model
+from nasajax.problems._models import Model, length, per_row, table, take, with_model
 
 _MAX_ROWS = 2**24
 
@@ -106,5 +107,7 @@ def graph_network(
     def objective(_: Tree, outputs: Callable[..., Tree], batch: Tree) -> jax.Array:
         return per_row(loss, "loss", outputs(batch[0]), batch[1]).mean()
 
-    inner = [with_model(layer, "a layer", per_item(mean_message, count)) for layer in layers]
+    inner = [
+        with_model(layer, "a layer", per_item(mean_message, count, fresh=False)) for layer in layers
+    ]
     return [*inner, level(objective, minibatch((nodes, labels), size))]

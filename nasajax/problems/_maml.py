@@ -73,4 +73,4 @@ def maml(
 
     count, steps = length(support), checks.count(inner_steps, "inner_steps")
     some = minibatch(np.arange(count), checks.count(tasks, "tasks"))
-    return [*[per_item(adapt, count)] * steps, level(objective, some)]
+    return [*[per_item(adapt, count, fresh=False)] * steps, level(objective, some)]

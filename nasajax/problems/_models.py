@@ -8,9 +8,7 @@ import jax.numpy as jnp
 from nasajax._jax import trees
 from nasajax._jax.trees import Array, Tree
 from nasajax._levels.level import Level, needs
-from nasajax._sampling.random import uniform_index
 from nasajax._sampling.tables import as_rows, own
-from nasajax._support import labels
 
 Model = Callable[..., Tree]
 
@@ -65,19 +63,3 @@ def take(data: Tree, index: Array | tuple[Array, ...]) -> Tree:
 def join(*parts: Tree) -> Tree:
     """Stacks batches, so that the model runs once and its batch statistics see them all."""
     return jax.tree.map(lambda *columns: jnp.concatenate(columns), *parts)
-
-
-class Members:
-    """Draws rows of given groups."""
-
-    def __init__(self, groups: labels.Groups) -> None:
-        self.order, (self.starts, self.sizes) = (
-            table(groups.order),
-            table((groups.starts, groups.sizes)),
-        )
-
-    def draw(self, key: jax.Array, groups: jax.Array, count: int) -> jax.Array:
-        """`count` rows of each group, uniformly and with replacement."""
-        words = jax.random.bits(key, (2, len(groups), count), jnp.uint32)
-        places = uniform_index(self.sizes[groups, None].astype(jnp.uint32), *words)
-        return self.order[self.starts[groups, None] + places.astype(self.starts.dtype)]

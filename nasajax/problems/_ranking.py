@@ -11,10 +11,11 @@ from numpy.typing import ArrayLike
 from nasajax._jax.trees import Scalar, Tree
 from nasajax._levels.averages import log_mean_exp
 from nasajax._levels.level import Level, level, per_item
+from nasajax._sampling.conditional import Members
 from nasajax._sampling.streams import minibatch
 from nasajax._sampling.tables import Minibatch, as_rows
 from nasajax._support import checks, labels
-from nasajax.problems._models import Members, Model, join, length, per_row, table, take, with_model
+from nasajax.problems._models import Model, join, length, per_row, table, take, with_model
 
 
 def _compressed(score: Model, *batches: Tree) -> list[jax.Array]:
@@ -84,7 +85,10 @@ def average_precision(
         hits, misses = counts(*anchors)
         return jnp.mean(jnp.log1p(misses / hits))
 
-    return [with_model(score, "score", per_item(counts, good.rows, bad)), level(objective, good)]
+    return [
+        with_model(score, "score", per_item(counts, good.rows, bad, fresh=False)),
+        level(objective, good),
+    ]
 
 
 def partial_auc(
@@ -112,7 +116,7 @@ def partial_auc(
         return log_mean_exp(_ramp(others - own[:, None]) / temperature, axis=1)
 
     return [
-        with_model(score, "score", per_item(risks, good.rows, bad, log=True)),
+        with_model(score, "score", per_item(risks, good.rows, bad, log=True, fresh=False)),
         level(lambda _, risks, anchors: temperature * jnp.mean(risks(*anchors)), good),
     ]
 
@@ -168,6 +172,6 @@ def ndcg(
     places = lists.ranks(gains)[relevant]
     documents = minibatch((np.arange(len(relevant)), relevant, query, shares, places), anchors)
     return [
-        with_model(score, "score", per_item(errors, len(relevant))),
+        with_model(score, "score", per_item(errors, len(relevant), fresh=False)),
         level(objective, documents),
     ]

@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 from nasajax._jax.trees import Scalar, Tree
 from nasajax._levels.averages import log_mean_exp
 from nasajax._levels.level import Level, level, per_item
+from nasajax._sampling.conditional import Members
 from nasajax._sampling.streams import minibatch
 from nasajax._support import checks, labels
-from nasajax.problems._models import Members, Model, length, per_row, table, take, with_model
+from nasajax.problems._models import Model, length, per_row, table, take, with_model
 
 _ROWS_PER_GROUP = 4
 
@@ -67,7 +68,7 @@ def group_robust(
         return [with_model(loss, "loss", level(means)), outer]
     some = minibatch(np.arange(count), max(size // _ROWS_PER_GROUP, 1))
     return [
-        with_model(loss, "loss", per_item(means, count)),
+        with_model(loss, "loss", per_item(means, count, fresh=False)),
         level(lambda x, means, ids: log_mean_exp(means(ids) / temperature), some, log=True),
         level(lambda x, y, _: temperature * y),
     ]
