@@ -82,9 +82,9 @@ def ours(problem, steps, seeds):
 
     def run(key):
         found = nj.solve(problem.levels(), 0.0, key, steps, record=None)
-        return found.params * problem.unit / problem.optimum - 1, found.samples
+        return found.params * problem.unit / problem.optimum - 1, found.samples * problem.batch
 
-    errors, draws = nj.sweep(run, jax.random.key(0), seeds, progress=False)
+    errors, draws = nj.sweep(run, jax.random.key(0), seeds)
     return float(np.mean(errors**2)), float(np.mean(draws))
 
 

@@ -61,7 +61,7 @@ def diagnose(
             raise ValueError(f"z is {trees.describe(z)}, and must be shaped like params.")
     beta, draws = checks.positive(beta, "beta"), checks.count(draws, "draws")
     composition = bind(levels, params, state=model_state, precise=True)
-    composition = nesting.nested(composition, per_item=True)
+    composition = nesting.nested(composition)
     if composition.itemised:
         raise ValueError(f"diagnose cannot evaluate these levels: {nesting.UNREPEATABLE}.")
     region = bind_constraint(constraint, params)

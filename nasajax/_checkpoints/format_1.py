@@ -124,7 +124,8 @@ def upgrade_state(stored: Tree, like: Tree) -> Tree:
             name = text(inner)
             for new, old in _OPTAX_FIELDS.items():
                 name = re.sub(f"^/{new}", f"/{old}", name)
-            return leaf if name.startswith("/refinements") else find(text(path) + name, leaf)
+            added = name.startswith(("/refinements", "/pace", "/allocations"))
+            return leaf if added else find(text(path) + name, leaf)
 
         if not isinstance(node, Iterate):
             return find(text(path), node)

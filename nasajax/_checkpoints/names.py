@@ -40,7 +40,7 @@ def _iterate(it: Iterate) -> dict[str, Tree]:
         estimator=it.estimator_state,
         model=it.model_state,
         strayed=it.strayed,
-        **{"refinement:multilevel": it.allocations},
+        **{"refinement:multilevel": it.allocations, "refinement:pace": it.pace},
         **{f"refinement:{name}": state for name, state in it.refinements.items()},
     )
 

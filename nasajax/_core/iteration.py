@@ -42,6 +42,7 @@ class Iterate(NamedTuple):
     model_state: Tree
     strayed: jax.Array | None  # Whether an item's index has been out of range.
     allocations: nesting.Allocations  # How many draws each nest takes.
+    pace: items.Pace | None  # If there are tables of items.
 
 
 class Inputs(NamedTuple):
@@ -103,6 +104,9 @@ class Iteration(Node):
             refinements=_kept(states),
             model_state=self.levels[0].model_state,
             strayed=jnp.array(False) if nesting.indexed(self.levels) else None,
+            pace=items.Pace(estimate.objective, estimate.objective)
+            if self.levels.itemised
+            else None,
             allocations={
                 i: one.first_allocation() for i, one in nesting.nests(self.levels).items()
             },
@@ -182,7 +186,11 @@ class Iteration(Node):
         for one in self.refinements:
             states[one.name] = one.adapt(states[one.name], clock, move, update, estimate)
 
+        if (pace := state.pace) is not None:
+            noise = jnp.where(move.fresh, 0, update.objective - move.w[-1])
+            pace = pace.after(trees.dot(update.gradient, move.dx), noise)
         return state._replace(
+            pace=pace,
             params=new_x,
             estimate=estimate,
             sampler_states=sampler_states,
@@ -211,7 +219,7 @@ class Iteration(Node):
 
     def _describe(self, state: Iterate, new_x: Tree, lost: Tree, inputs: Inputs) -> Move:
         clock, fresh = inputs.clock, state.iteration == state.skipped
-        slow = jnp.minimum(clock.tau, items.least_rate(jnp.maximum(clock.age, 0)))
+        slow = jnp.minimum(clock.tau, (1 + jnp.maximum(clock.age, 0)) ** -0.5)
         jitter = 1 if inputs.jitter is None else inputs.jitter
         words = jnp.stack([inputs.spare, clock.age.astype(jnp.uint32)])
         return Move(
@@ -229,6 +237,7 @@ class Iteration(Node):
             model_state=state.model_state,
             lost=lost,
             corrected=len(self.levels),
+            speed=0 if state.pace is None else state.pace.speed,
         )
 
     def _plus(self, old: Estimate, change: Estimate) -> Estimate:

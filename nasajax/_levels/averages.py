@@ -23,6 +23,7 @@ class Mean(Node):
     """w estimates E G."""
 
     logarithmic = False
+    least_share = 0.0  # Of a sample's weight in an item's row, the part that the gradient sees.
 
     def change(self, w: Tree, sample: Tree, rate: Scalar, shift: Tree = None) -> Tree:
         """Takes w to (1 - rate) w + rate G + shift, where `shift` is what a move does to G."""
@@ -45,6 +46,7 @@ class LogMeanExp(Mean):
     """w estimates log E exp G. Only differences are exponentiated, and none that is large."""
 
     logarithmic = True
+    least_share = 0.5  # In a ratio, that bias cancels the one from the old row's noise.
 
     def change(self, w: Tree, sample: Tree, rate: Scalar, shift: Tree = None) -> Tree:
         def one(w: jax.Array, g: jax.Array, shift: jax.Array | None = None) -> jax.Array:

@@ -43,6 +43,7 @@ class Move(NamedTuple):
     model_state: Tree
     lost: Tree  # What rounding took from dx, if that is known.
     corrected: int  # How many levels' estimates may be corrected by their Jacobians.
+    speed: Scalar = 0  # How fast the moves of x make per-item rows stale.
     ahead: bool = False  # Whether `x` has been set to `new_x`.
 
 
@@ -194,13 +195,9 @@ class Composition(Node):
                 own = trees.select(move.fresh, level.admit(linear.value), own)
                 weight = level.average.weight(own, linear.value, move.slow_tau)
             else:
-                way = trees.square(move.dx)
-                speed = jnp.sqrt(way / jnp.where(way > 0, trees.square(move.new_x), 1))
-                visit, rates = level.items.visit(
-                    own, sample[1][0], linear.value, level.average, speed
-                )
-                # The new rows, as the old are an epoch stale. The bias falls with their rate.
-                own = level.admit(trees.select(move.fresh, linear.value, visit.rows))
+                ids, average = sample[1][0], level.average
+                visit, read, rates = level.items.visit(own, ids, linear.value, average, move.speed)
+                own = level.admit(trees.select(move.fresh, linear.value, read))
                 weight = jax.vmap(level.average.weight)(own, linear.value, rates)
                 # Rows that are not sampled would miss a correction, and so would all above.
                 corrected = 0

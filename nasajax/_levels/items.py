@@ -12,6 +12,8 @@ from nasajax._levels.averages import Mean
 
 MAX_BYTES = 2**36
 _MAX_RATE = 0.8
+_MEMORY = 32
+_PERSISTENCE = 20  # The steps for which an optimizer with momentum keeps its direction.
 
 
 class Table(NamedTuple):
@@ -28,9 +30,18 @@ class Visit(NamedTuple):
     strayed: jax.Array  # Whether an index was out of range.
 
 
-def least_rate(visits: jax.Array) -> jax.Array:
-    """The weight of a new sample where nothing drifts. It falls to 0, and the bias with it."""
-    return (1 + visits) ** -0.5
+class Pace(NamedTuple):
+    """How fast the rows go stale. Both are in F's units, and are means over the last steps."""
+
+    drift: jax.Array  # What one move of x does to a sample of F.
+    noise: jax.Array  # How far such a sample is from F.
+
+    def after(self, drift: jax.Array, noise: jax.Array) -> Pace:
+        return trees.cast(trees.toward(self, Pace(abs(drift), abs(noise)), 1 / _MEMORY), self)
+
+    @property
+    def speed(self) -> jax.Array:
+        return jnp.where(self.noise > 0, self.drift / self.noise, 1)
 
 
 class Items(Node):
@@ -47,16 +58,21 @@ class Items(Node):
         return Table(rows, jnp.zeros(self.count, jnp.int32))
 
     def rates(self, visits: jax.Array, speed: Scalar) -> jax.Array:
-        """Noise biases the gradient by about the rate, and lag by the drift over the rate."""
+        """Kalman's gain for rows that wander: their drift between two visits, over the noise."""
         if self.rate is not None:
             return jnp.maximum(self.rate, 1 / (1 + visits))
-        drift = speed * max(self.count / len(visits), 1)  # Of x, between two visits.
-        return jnp.maximum(jnp.minimum(3 * jnp.sqrt(drift), _MAX_RATE), least_rate(visits))
+        epoch = max(self.count / len(visits), 1)
+        gain = speed * (epoch * _PERSISTENCE) ** 0.5
+        return jnp.maximum(jnp.minimum(gain, _MAX_RATE), (1 + visits) ** -0.75)
 
     def visit(
         self, table: Table, ids: jax.Array, sample: Tree, average: Mean, speed: Scalar
-    ) -> tuple[Visit, jax.Array]:
-        """Returns the new rows of these items, and the weight that each gave its sample."""
+    ) -> tuple[Visit, Tree, jax.Array]:
+        """Returns these items' new rows, the rows that the level above is to read, and the rates.
+
+        A row that holds its own sample biases the gradient by that sample's weight. So the rows
+        that are read hold far less of it, unless the old ones are stale.
+        """
         old = jax.tree.map(lambda column: column.at[ids].get(mode="clip"), table)
         # Else XLA may read the rows again after the write, and so copy the whole table.
         old, visits = jax.lax.optimization_barrier(old)
@@ -69,8 +85,11 @@ class Items(Node):
         rates = -jnp.expm1(times * jnp.log1p(-self.rates(visits, speed)))
 
         old = jax.vmap(trees.select)(visits == 0, sample, old)
-        rows = trees.add(old, jax.vmap(average.change)(old, sample, rates))
-        return Visit(ids, rows, jnp.minimum(visits + times, 2**30), self.strayed(ids)), rates
+        shares = rates * jnp.maximum(rates, average.least_share)
+        rows, read = (
+            trees.add(old, jax.vmap(average.change)(old, sample, r)) for r in (rates, shares)
+        )
+        return Visit(ids, rows, jnp.minimum(visits + times, 2**30), self.strayed(ids)), read, rates
 
 
 def write(table: Table, visit: Visit, wanted: Scalar) -> Table:

@@ -68,9 +68,12 @@ class _Blind(BoundLevel):
         return self.fn(None, y, sample, model_state)
 
 
-def nested(levels: Composition, per_item: bool | None) -> Composition:
-    """With conditional levels joined. Per-item ones are too: with True wherever they can be, with
-    None where that suits a step of `solve`, and with False only where the user has asked."""
+def nested(levels: Composition, budget: float | None = None) -> Composition:
+    """With conditional and per-item levels joined to those above them, wherever they can be.
+
+    For a run's steps there is a `budget`: the most work that drawing items afresh may cost, where
+    the user has left that choice open.
+    """
 
     def joined(members: list[BoundLevel]) -> list[BoundLevel]:
         if len(members) == 1:
@@ -83,12 +86,12 @@ def nested(levels: Composition, per_item: bool | None) -> Composition:
                     f"its samples, but {reason}."
                 )
             return members
-        if True in wishes or per_item:
+        if budget is None or True in wishes:
             return _joined(members)
-        if per_item is False or False in wishes:
+        if False in wishes or not budget:
             return members
-        found = _joined(members)
-        return members if _coupled(members) and found[0].work > _COUPLED_WORK else found
+        found, most = _joined(members), min(budget, _COUPLED_WORK) if _coupled(members) else budget
+        return found if found[0].work <= most else members
 
     stretches = _stretches(levels)
     found = [joined(members) for members in stretches]

@@ -29,6 +29,7 @@ from nasajax.sets._base import Set
 Setting = Scalar | Callable[[jax.Array], Scalar] | None
 
 OPTIMIZER_TAU = 0.1  # For the levels' values, when an optimizer takes the steps.
+_TRAINING_WORK = 2**19  # A network whose step would cost more keeps running means of its items.
 _RULES: dict[str, tuple[Callable[[Array], Array], str]] = {
     "tau": (lambda tau: (tau > 0) & (tau <= 1), "in (0, 1]"),
     "beta": (lambda beta: beta > 0, "positive"),
@@ -121,8 +122,8 @@ class Method(Node):
     def bind(self, levels: Composition, x: Tree, region: Set, steps: Scalar | None) -> Iteration:
         """Without `steps`, it is for the user's own loop."""
         if self.estimator.multilevel:
-            training = steps is None or isinstance(self.step, OptimizerStep)
-            levels = nesting.nested(levels, per_item=False if training else None)
+            budget = _TRAINING_WORK if isinstance(self.step, OptimizerStep) else math.inf
+            levels = nesting.nested(levels, 0 if steps is None else budget)
         self.estimator.check(levels)
         tau, beta = self.tau, self.beta
         if self.theory and beta is None:

@@ -28,7 +28,7 @@ class Findings(NamedTuple):
         own, region = loop.iteration.levels, loop.iteration.region
         levels = own if levels is None else levels
         bound = tuple(level.replace(model_state=self.model_state) for level in levels)
-        levels = nesting.nested(levels.replace(levels=bound), per_item=True)
+        levels = nesting.nested(levels.replace(levels=bound))
         nests = nesting.nests(levels).items()
         known = {i: self.doublings[one.number] for i, one in nests if one.number in self.doublings}
         # Where the run took one draw a step, it is held to a fit to as many draws.

@@ -160,7 +160,7 @@ def _goal(
 ) -> Tolerance | None:
     if tol is None and atol is None:
         return None
-    if nesting.nested(levels, per_item=True).itemised:
+    if nesting.nested(levels).itemised:
         raise ValueError(f"A tolerance cannot be tested here: {nesting.UNREPEATABLE}.")
     given = ((tol, "tol"), (atol, "atol"))
     relative, absolute = (v if v is None else checks.positive(v, name) for v, name in given)
@@ -173,7 +173,7 @@ def _confidence(
     """The quantile, and whether the run needs the bootstrap's copies."""
     if confidence is None:
         return None, False
-    levels = nesting.nested(iteration.levels, per_item=True)
+    levels = nesting.nested(iteration.levels)
     if levels.consumed:
         raise ValueError(
             "confidence replays each sample, which an iterator cannot do. Stream the table itself."
