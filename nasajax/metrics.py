@@ -21,6 +21,7 @@ __all__ = [
     "adapted_loss",
     "average_precision",
     "contrastive",
+    "cox",
     "entropic_risk",
     "ndcg",
     "partial_auc",
@@ -114,6 +115,16 @@ def contrastive(a: ArrayLike, b: ArrayLike, temperature: Scalar) -> jax.Array:
         return jax.lax.map(risk, (a, b), batch_size=256).mean()
 
     return (one_way(a, b) + one_way(b, a)) / 2
+
+
+def cox(scores: ArrayLike, time: ArrayLike, event: ArrayLike) -> jax.Array:
+    """The objective of `problems.cox`: minus the log partial likelihood, for each event."""
+    scores = _outputs(scores, "scores")
+    risk = labels.RiskSets(time, event, len(scores))
+    scores = scores[risk.order]
+    own, total = scores[risk.places], jax.lax.cumlogsumexp(scores, reverse=True)[risk.firsts]
+    tied = jax.ops.segment_sum(jnp.exp(own - total), risk.firsts, len(scores))[risk.firsts]
+    return jnp.mean(total + jnp.log1p(-risk.shares * tied) - own)
 
 
 def adapted_loss(

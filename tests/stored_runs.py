@@ -46,6 +46,18 @@ def per_item(folder):
     return run(folder, levels, optimizer=ADAM)
 
 
+def own_items(folder):
+    """Format 1 kept a running mean for each of these, where a new run draws them afresh."""
+    levels = [
+        nj.per_item(lambda x, _, e, ids, r: (r + e) @ x, len(TABLE), nj.minibatch(TABLE, 4)),
+        nj.level(
+            lambda x, y, batch: jnp.mean((y(*batch) - batch[1][:, 0]) ** 2),
+            nj.minibatch((np.arange(len(TABLE)), TABLE), 4),
+        ),
+    ]
+    return run(folder, levels, 2 * FIRST_SAVE + 30)
+
+
 def penalty(folder):
     """Its answer is 0, where the variance is under its domain's floor."""
     options = {

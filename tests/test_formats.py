@@ -24,7 +24,7 @@ from tests import stored_runs
 from tests.common import KEY, START, bowl, written_out
 
 DATA = pathlib.Path(__file__).parent / "data"
-NEW = r"refinement:(trust|lead)|\.(excess|settled)$"  # What format 1 lacked.
+NEW = r"refinement:(trust|lead|pace)|\.(excess|settled)$"  # What format 1 lacked.
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +130,16 @@ def test_format_2_holds_what_reviews_have_learned(stored, began):
     found = stored_runs.reviewed(path)
     assert min(began) == 512
     np.testing.assert_allclose(found.params, stored_runs.reviewed(None).params, atol=0.01)
+
+
+def test_items_that_format_1_averaged_keep_their_rows_through_later_saves(tmp_path, began):
+    shutil.unpack_archive(DATA / "format_1_items.zip", tmp_path)
+    with stored_runs.stopped_after(2):
+        stored_runs.own_items(tmp_path)
+    assert header(tmp_path)["format"] == 2
+    found = stored_runs.own_items(tmp_path)
+    assert min(began) == stored_runs.FIRST_SAVE
+    assert found.state.iterate.estimate.values[0].visits.sum() == 4 * (found.steps + 16)
 
 
 def test_format_1_still_refuses_another_problem(tmp_path):

@@ -14,7 +14,7 @@ import platform
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -23,6 +23,7 @@ import optax
 from nasajax._checkpoints import format_1, marks, names, sums
 from nasajax._jax import trees
 from nasajax._jax.trees import Tree
+from nasajax._levels.nesting import RUNNING_MEANS
 
 FORMAT = 2
 _LEAST_SECONDS, _MOST_SECONDS = 2.0, 60.0
@@ -108,10 +109,13 @@ class Folder:
             same_software = header["software"] == self.software
             self.require_same(marks.difference(ours, header[entry], same_software))
 
+    def stored_header(self, number: int) -> names.Header:
+        args = self.ocp.args.Composite(header=self.ocp.args.JsonRestore())
+        with self._reading():
+            return self.manager.restore(number, args=args)["header"]
+
     def _header(self, number: int) -> names.Header:
-        args = self.ocp.args
-        header = self.manager.restore(number, args=args.Composite(header=args.JsonRestore()))
-        header = header["header"]
+        header = self.stored_header(number)
         if header["format"] not in (1, FORMAT):
             raise self.refusal(
                 f"has format {header['format']}, and this nasajax reads 1 and {FORMAT}"
@@ -169,6 +173,7 @@ class Folder:
             "format": FORMAT,
             "kind": self.call.kind,
             "software": self.software,
+            "running_means": RUNNING_MEANS.get(),
             "marks": self.marks,
             "marks_at": marks.stored(self.call.marks_at(tree)),
             "contents": _contents(tree),
@@ -181,3 +186,22 @@ class Folder:
         now = time.monotonic()
         wait = np.clip((now - self.began) / 20, _LEAST_SECONDS, _MOST_SECONDS)
         self.next = now + max(wait, 20 * (now - before))
+
+
+def as_begun[**Args, Result](call: Callable[Args, Result]) -> Callable[Args, Result]:
+    """Has a call with `checkpoint=` keep running means of its items, if the run began with them.
+
+    All runs of format 1 did. It decides the shapes of the state, so it must be known first.
+    """
+
+    @functools.wraps(call)
+    def wrapped(*args: Args.args, **options: Args.kwargs) -> Result:
+        path: Any = options.get("checkpoint")
+        if path is None or not os.path.isdir(os.path.expanduser(path)):
+            return call(*args, **options)
+        with Folder(path, Call("", {}, lambda _: {}, lambda *_: None), None) as folder:
+            header = folder.stored_header(folder.saves[-1]) if folder.saves else {}
+        with RUNNING_MEANS.set(header.get("format") == 1 or header.get("running_means", False)):
+            return call(*args, **options)
+
+    return wrapped

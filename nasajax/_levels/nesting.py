@@ -1,5 +1,6 @@
 """Which levels of a list are joined into nests, and how their draws are chosen."""
 
+import contextvars
 import itertools
 from collections.abc import Sequence
 
@@ -20,6 +21,8 @@ from nasajax._sampling.samplers import Unused, WithKey
 
 Allocations = dict[int, Allocation]  # By the nest's place in the list.
 
+# Set while a call goes on from a checkpoint whose per-item levels all had running means.
+RUNNING_MEANS = contextvars.ContextVar("running_means", default=False)
 UNREPEATABLE = (
     "a per-item level is drawn several times for each item, which a Markov chain or an iterator "
     "cannot be"
@@ -88,7 +91,7 @@ def nested(levels: Composition, budget: float | None = None) -> Composition:
             return members
         if budget is None or True in wishes:
             return _joined(members)
-        if False in wishes or not budget:
+        if False in wishes or not budget or RUNNING_MEANS.get():
             return members
         found, most = _joined(members), min(budget, _COUPLED_WORK) if _coupled(members) else budget
         return found if found[0].work <= most else members

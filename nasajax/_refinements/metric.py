@@ -74,6 +74,8 @@ class Metric(Refinement):
         # A change of metric makes beta start again, so a small one is not worth making.
         restart, metric = (s.number > 1) & (s.slope > 0), learner.metric(s)
         beta = jnp.maximum(jnp.max(s.curvatures * metric.shrink**2), 2)
+        if past.rows_per_step:  # A few rows have all the curvature between them, in few directions.
+            beta = jnp.maximum(beta, pause.clock.tau * x.size / past.rows_per_step)
         metric = metric.replace(scales=unflatten(s.scales), basis=jax.vmap(unflatten)(s.basis))
         review = Review(restart, beta, s.slope * jnp.sqrt(steps.astype(x.dtype)), metric=metric)
         return review, jnp.where(restart | (memory > 0), s.radius, 0)

@@ -12,7 +12,7 @@ from nasajax._certify import bootstrap, derivatives, intervals, quality
 from nasajax._certify.optimum import obstacle
 from nasajax._certify.subject import Subject
 from nasajax._certify.tolerance import Tolerance
-from nasajax._checkpoints.folder import Path
+from nasajax._checkpoints.folder import Path, as_begun
 from nasajax._core.iteration import Iteration
 from nasajax._curvature.descent import DENSE
 from nasajax._jax import sharding, trees
@@ -43,6 +43,7 @@ _SAMPLES = 2**14  # The steps' worth that give a derivative, where their number 
 
 
 @sharding.automatically
+@as_begun
 def solve(
     levels: Levels,
     params: Tree,

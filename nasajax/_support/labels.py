@@ -50,6 +50,35 @@ def grades(relevance: ArrayLike, length: int) -> np.ndarray:
     return np.exp2(relevance) - 1
 
 
+class RiskSets:
+    """Rows in order of time, events ahead of their censored ties, so that a risk set is a tail.
+
+    For each event it has its place, where its risk set and its tied events begin, where those ties
+    end, and the share of them that Efron's rule has taken out.
+    """
+
+    def __init__(self, time: ArrayLike, event: ArrayLike, length: int) -> None:
+        time, event = (
+            _known(time, "time"),
+            np.asarray(vector(_known(event, "event"), "event", length)),
+        )
+        if time.dtype.kind in "mM":
+            time = np.where(np.isnat(time), np.nan, time.view(np.int64))
+        vector(time, "time", length)
+        time = time.astype(float).ravel()  # Float32 would make ties of its own.
+        if not np.isin(event, (0, 1)).all() or not event.any():
+            raise ValueError(
+                f"event must be booleans, or 0 and 1, with at least one event, but holds "
+                f"{np.unique(event)[:5].tolist()}."
+            )
+        self.order = np.lexsort((event == 0, time))
+        time, (self.places,) = time[self.order], np.nonzero(event[self.order])
+        times = time[self.places]
+        self.firsts = np.searchsorted(time, times)
+        ties = np.searchsorted(times, times, "right") - np.searchsorted(times, times)
+        self.ends, self.shares = self.firsts + ties, (self.places - self.firsts) / ties
+
+
 class Groups:
     """Rows sorted by any codes, numbers or text, so that each group is one stretch."""
 

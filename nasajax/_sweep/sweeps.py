@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nasajax._checkpoints.folder import Path
+from nasajax._checkpoints.folder import Path, as_begun
 from nasajax._jax import sharding, trees
 from nasajax._jax.staging import stage
 from nasajax._jax.trees import Array, Count, Tree
@@ -22,6 +22,7 @@ _MAX_RUNS = 10**8
 
 
 @sharding.meshless
+@as_begun
 def sweep(
     fn: Callable[..., Tree],
     key: jax.Array,

@@ -10,10 +10,12 @@ from nasajax.problems._ranking import average_precision, ndcg, partial_auc
 from nasajax.problems._risk import mean_cvar, mean_deviation, mean_variance
 from nasajax.problems._robust import entropic_risk, group_robust
 from nasajax.problems._sine_chain import sine_chain, sine_chain_gradient
+from nasajax.problems._survival import cox
 
 __all__ = [
     "average_precision",
     "contrastive",
+    "cox",
     "entropic_risk",
     "graph_network",
     "group_robust",
