@@ -4,8 +4,11 @@ import pathlib
 import time
 
 import jax
+import jax.numpy as jnp
 import matplotlib
 import numpy as np
+
+import nasajax as nj
 
 matplotlib.use("Agg")
 RESULTS = pathlib.Path("results")
@@ -25,6 +28,18 @@ def market(rows, assets, seed=0, dtype=np.float32):
     table += rng.standard_t(5, (rows, 3)) @ rng.normal(0.003, 0.003, (3, assets))
     table += rng.normal(5e-4, 3e-4, assets)
     return table.astype(dtype)
+
+
+def nested_monte_carlo(inner, draw, outer, draw_cases, size, mean=jnp.mean):
+    """One ordinary level, which averages a fixed number of inner draws for each case."""
+
+    def value(params, _, key):
+        first, second = jax.random.split(key)
+        cases, keys = draw_cases(first), jax.random.split(second, size)
+        values = jax.vmap(lambda key: inner(params, None, draw(key, cases)))(keys)
+        return outer(params, mean(values, axis=0), cases)
+
+    return [nj.level(value)]
 
 
 def seconds(fn):

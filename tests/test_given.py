@@ -91,7 +91,8 @@ CLOSED_FORMS = {
             nj.level(lambda x, y, b, key: times(y, b) + normal(key), near()),
             nj.level(lambda x, y, _: (y, y**2), normal),
             nj.level(
-                lambda x, y, _: jnp.sqrt(y[1] - y[0] ** 2), domain=lambda y: (y[0], abs(y[1]))
+                lambda x, y, _: y[0] + jnp.sqrt(y[1]),
+                domain=lambda y: (y[0], jnp.maximum(y[1], 0.01)),
             ),
         ],
         lambda x: 2 * x,
@@ -152,7 +153,7 @@ def ladder_of(draws, fn):
 def test_a_bias_that_shows_doubles_the_draws_and_none_leaves_them():
     draws = np.random.default_rng(0).normal(size=(4000, 8))
     step = jax.jit(lambda rows: jax.lax.scan(
-        lambda a, row: (allocation.adapt(a, row, False, 1), None), allocation.start(1, "f4"), rows
+        lambda a, row: (allocation.adapt(allocation.counted(a), row, False, 1), None), allocation.start(1, "f4"), rows
     )[0])  # fmt: skip
     assert step(ladder_of(draws, np.square)).doublings == 0
     assert step(ladder_of(0 * draws + 0.1, np.exp)).doublings == 0
@@ -200,15 +201,15 @@ def test_groups_of_unequal_size_count_once_each():
     assert found.params == pytest.approx(seen @ label / (seen @ seen), rel=0.02)
 
 
-def test_a_checkpoint_resumes_and_knows_the_conditional_draw(tmp_path):
+def test_a_checkpoint_resumes_and_knows_the_conditional_draw(optimised, tmp_path):
     def run(spread, folder=tmp_path):
         return nj.solve(regression(spread), 0.0, KEY, 17_000, checkpoint=folder)
 
     with stored_runs.stopped_after(1):
-        run(8.0)
+        run(3.0)
     with pytest.raises(nj.CheckpointError, match=r"levels\[0\]"):
-        run(7.0)
-    chex.assert_trees_all_equal(run(8.0).state, run(8.0, None).state)
+        run(2.0)
+    chex.assert_trees_all_equal(run(3.0).state, run(3.0, None).state)
 
 
 @pytest.mark.slow

@@ -66,7 +66,7 @@ def appraise(subject: Subject, survey: Survey, steps: jax.Array) -> Appraisal:
 
 
 def _steps(subject: Subject) -> jax.Array:
-    more = jnp.minimum(16 * subject.drawn, min(_SHORT_RUN, subject.cheap))
+    more = jnp.minimum(16 * subject.drawn, subject.affordable(_SHORT_RUN))
     return jnp.clip(subject.drawn, more, min(_MOST_CHEAP_PASSES * subject.cheap, 2**28))
 
 

@@ -14,7 +14,7 @@ from nasajax._curvature.model import Model, Objective
 from nasajax._jax import trees
 from nasajax._jax.node import Node
 from nasajax._jax.staging import is_staged
-from nasajax._jax.trees import Count, Tree
+from nasajax._jax.trees import Count, Scalar, Tree
 from nasajax._levels import nesting
 from nasajax._levels.composition import Composition
 from nasajax._levels.replay import Replay
@@ -41,6 +41,10 @@ class Subject(Node):
         parts = jax.tree.leaves([one.sampler for one in self.levels], is_staged)
         work = self.levels.unbatched().work + sum(p.work for p in parts if is_staged(p))
         return max(_CHEAP // (work + 1), 16)
+
+    def affordable(self, steps: int) -> Scalar:
+        """So many draws of each level, or fewer if they are not cheap."""
+        return min(steps, self.cheap) // nesting.repeats(self.levels)
 
     def survey(self, steps: Count) -> Survey:
         """So many fresh draws, or whole tables where those take a few times as long at most."""

@@ -92,7 +92,7 @@ def sampled(subject: Subject, goal: Tolerance, before: Certificate) -> Certifica
     if subject.levels.consumed:  # Each of an iterator's batches is one that the run cannot have.
         steps = subject.drawn / 8 + 64
     else:
-        steps = jnp.clip(subject.drawn, min(_LEAST_DRAWS, subject.cheap), 2**28)
+        steps = jnp.clip(subject.drawn, subject.affordable(_LEAST_DRAWS), 2**28)
     subject = subject.replace(key=jax.random.fold_in(subject.key, before.draws))
     found = appraise(subject, survey := subject.survey(steps), steps)
     search, (first, *_, runaway) = found.search, found.reading

@@ -1,9 +1,11 @@
 """Chooses, as the run goes, how many draws each slot of a ladder averages.
 
-Each step measures the ladder's value and its slope along one direction. After a window of steps,
-the draws double if the bias that is left could show beside the run's noise, or if doubling them
-would more than halve the variance. They halve if neither would be so at half as many. Only ratios
-enter, so units do not matter, and the run's length is never read, so a run can be resumed.
+A step measures the ladder's value, and its slope along one direction. The draws double once the
+bias that is left could show beside the run's noise, or doubling them would more than halve the
+variance. They halve at the end of a window of steps, if neither would be so at half as many. Only
+ratios enter, so units do not matter, and the run's length is never read, so a run can be resumed.
+
+After changing a constant, run `python -m experiments.conditional`.
 """
 
 import math
@@ -18,8 +20,8 @@ from nasajax._levels import ladder
 
 MOST_DOUBLINGS = 12
 _LEAST_WINDOW = 16
-_UP, _DOWN = 2.5, 1.7  # The variance at half the draws, over that at all of them.
-_BIAS = 0.5  # The most that is allowed, in standard errors of the run.
+_UP, _DOWN = 2.4, 1.7  # The variance at half the draws, over that at all of them.
+_BIAS = 0.7  # The most that is allowed, in standard errors of the run.
 
 
 class Window(NamedTuple):
@@ -41,43 +43,52 @@ class Allocation(NamedTuple):
 
 
 def start(entries: int, dtype: np.dtype) -> Allocation:
-    zero, moments = jnp.int32(0), jnp.zeros((6, 2, entries), dtype)
+    zero, moments = jnp.int32(0), jnp.zeros((5, 2, entries), dtype)
     window = Window(zero, moments, moments, moments[0], moments[0, 0])
     steps = jnp.zeros(MOST_DOUBLINGS + 1, jnp.int32)
     return Allocation(zero, jnp.array(False), steps, zero + _LEAST_WINDOW, window)
 
 
+def counted(old: Allocation) -> Allocation:
+    return old._replace(steps=old.steps + (jnp.arange(len(old.steps)) == old.doublings))
+
+
 def adapt(old: Allocation, measured: jax.Array, logarithmic: bool, depth: int) -> Allocation:
     """After a step that `measured` the value and the slope at each block, in each entry."""
-    steps = old.steps + (jnp.arange(len(old.steps)) == old.doublings)
-    age, finite = jnp.sum(steps, dtype=jnp.int32), jnp.all(jnp.isfinite(measured), (1, 2))
+    age, finite = jnp.sum(old.steps, dtype=jnp.int32), jnp.all(jnp.isfinite(measured), (1, 2))
     window = trees.select(finite.all(), _seen(old.window, measured, logarithmic), old.window)
     # A mean of few draws can be out of the outer function's domain, where that of all is not.
     outside, over = finite[-1] & ~finite[len(finite) // 2 + 1 :].all(), age >= old.due
-    biased, noisy, lavish = _verdict(window, age, len(measured).bit_length())
+    biased, noisy, lavish = _verdict(window, age, len(measured).bit_length() - 1)
 
     # The limit grows with the run, and keeps a step's cost under its length's square root.
     room = (old.doublings < MOST_DOUBLINGS) & (4.0 ** (depth * old.doublings + 1) <= 16.0 * age)
-    up = room & (outside | (over & (biased | noisy)))
+    # Late in a run the bias allowed is small, and a few wild measurements would seem to pass it.
+    ample = window.count >= jnp.maximum(_LEAST_WINDOW, age // 16)
+    up = room & (outside | (ample & (biased | noisy)))
     down = over & ~up & lavish & finite.all() & (old.doublings > 0)
     change = up.astype(jnp.int32) - down
-    length = jnp.clip(jnp.where(up | down, age // 8, age), _LEAST_WINDOW, 2**31 - 1 - age)
+    length = jnp.clip(jnp.where(down, age // 8, age), _LEAST_WINDOW, 2**31 - 1 - age)
     return Allocation(
         doublings=old.doublings + change,
         short=jnp.where(over, biased & ~room, old.short),
-        steps=steps,
+        steps=old.steps,
         due=jnp.where(over | up, age + length, old.due),
         window=trees.select(over | up, trees.zeros(window), window),
     )
 
 
 def _contrasts(height: int) -> np.ndarray:
-    """Weights of the blocks: the estimate; the same from each half of the slots; and the last two
-    changes, from rung to rung, in the estimate of one order less."""
+    """Weights of the blocks: the estimate; the same from each half of the slots; and what the top
+    rung changes in the plain mean, and in the estimate that cancels one power."""
     whole, half = ladder.weights(height, height, 1), ladder.weights(height, height - 1, 0)
     halves = 2 * half * ladder.first_half(height), 2 * half * ~ladder.first_half(height)
-    rougher = [ladder.weights(height, height - 2 + i, i) for i in range(3)]
-    return np.array([whole, *halves, *np.diff(rougher, axis=0)])
+    changes = (
+        ladder.weights(height, height, height - order)
+        - ladder.weights(height, height - 1, height - 1 - order)
+        for order in (0, 1)
+    )
+    return np.array([whole, *halves, *changes])
 
 
 def _seen(old: Window, measured: jax.Array, logarithmic: bool) -> Window:
@@ -92,29 +103,31 @@ def _seen(old: Window, measured: jax.Array, logarithmic: bool) -> Window:
 
     # From the top block, so that what all the blocks share cancels exactly.
     contrasts = _contrasts(len(measured).bit_length() - 1).astype(measured.dtype)
-    whole, a, b, earlier, later = jnp.sum(contrasts[..., None, None] * (measured - measured[-1]), 1)
-    change, estimate = whole - (a + b) / 2, measured[-1] + whole
+    whole, a, b, first, second = jnp.sum(contrasts[..., None, None] * (measured - measured[-1]), 1)
+    estimate = measured[-1] + whole
     centre = trees.toward(old.mean[0], estimate, rate) - measured[-1]
     of_whole, of_half = (whole - centre) ** 2, ((a - centre) ** 2 + (b - centre) ** 2) / 2
     gains = of_half - _UP * of_whole, _DOWN * of_whole - of_half
-    news = jnp.stack([estimate, change, earlier, later, *gains]) - old.mean
+    news = jnp.stack([estimate, first, second, *gains]) - old.mean
     variance = (1 - rate) * (old.variance + rate * news**2)
     return Window(count, old.mean + rate * news, variance, unit, offset)
 
 
-def _verdict(window: Window, age: jax.Array, rungs: int) -> tuple[jax.Array, ...]:
+def _verdict(window: Window, age: jax.Array, height: int) -> tuple[jax.Array, ...]:
     """Whether the estimate is biased, whether it is noisy, and whether half the draws would do."""
-    (estimate, change, earlier, later, up, down), count = window.mean, window.count
-    sure = 2 + math.sqrt(math.log(estimate.shape[-1]))
-    doubt = sure * jnp.sqrt(window.variance / jnp.maximum(count - 1, 1).astype(estimate.dtype))
-    rounding = 100 * jnp.finfo(estimate.dtype).eps * (jnp.abs(estimate) + 1)
-    # The error at the end of the next window.
-    error = jnp.sqrt(window.variance[0] / (2 * age.astype(estimate.dtype))) + rounding
-    # The changes that further rungs would make fall geometrically, and slowly at a cusp.
-    ratio = jnp.clip(jnp.nan_to_num(jnp.abs(later / earlier)), 2.0 ** (1 - rungs), 0.8)
-    tail = ratio / (1 - ratio)
+    (estimate, first, second, up, down), dtype = window.mean, window.mean.dtype
+    doubt = jnp.sqrt(window.variance / jnp.maximum(window.count - 1, 1).astype(dtype))
+    doubt *= 1 + math.sqrt(math.log(estimate.shape[-1])) / 2  # Any entry may raise an alarm.
+    rounding = 100 * jnp.finfo(dtype).eps * (jnp.abs(estimate) + 1)
+    # The run's standard error once it is twice as long.
+    allowed = _BIAS * jnp.sqrt(window.variance[0] / (2 * age.astype(dtype))) + rounding
 
-    biased = (jnp.abs(change) - doubt[1]) * tail > _BIAS * error
-    safe = (jnp.abs(change) + doubt[1] / 2) * (1 + tail) < _BIAS * error
-    noisy = (up > doubt[4] + rounding**2)[1]
-    return biased.any(), noisy.any(), safe.all() & (down >= doubt[5])[1].all()
+    def left(second: jax.Array) -> jax.Array:
+        """The bias, if its terms fall geometrically. The next is too noisy to measure."""
+        ratio = second / (jnp.maximum(jnp.abs(first), second) + doubt[1] + rounding)
+        return second * (ratio if height > 2 else 0.5)
+
+    biased = left(jnp.maximum(jnp.abs(second) - 2 * doubt[2], 0)) > allowed
+    safe = 2**height * left(jnp.abs(second) + doubt[2] / 2) < allowed
+    noisy, lavish = up > 1.5 * doubt[3] + rounding**2, down >= doubt[4] / 2
+    return biased.any(), noisy[1].any(), safe.all() & lavish[1].all()

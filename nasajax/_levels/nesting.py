@@ -1,6 +1,7 @@
 """Which levels of a list are joined into nests, and how their draws are chosen."""
 
 import contextvars
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -9,8 +10,8 @@ import jax.numpy as jnp
 
 from nasajax._jax import trees
 from nasajax._jax.staging import stage
-from nasajax._jax.trees import Count, Tree
-from nasajax._levels import expectation
+from nasajax._jax.trees import Count, Scalar, Tree
+from nasajax._levels import allocation, expectation
 from nasajax._levels.allocation import Allocation
 from nasajax._levels.averages import Mean
 from nasajax._levels.composition import BoundLevel, Composition, Draw, Move
@@ -30,6 +31,7 @@ UNREPEATABLE = (
 _MOST_DEPTH = 8
 _COUPLED_WORK = 2**21  # Of a step, above which rows that read each other stay in a table.
 _PILOT_DRAWS = 256
+_MEASURED = 4096  # The first steps, all of which are measured.
 
 
 def _stretches(levels: Composition) -> list[list[BoundLevel]]:
@@ -130,17 +132,31 @@ def allotted(levels: Composition, doublings: dict[int, jax.Array]) -> Compositio
 
 
 def allocate(levels: Composition, old: Allocations, move: Move, samples: Draw) -> Allocations:
-    return {
-        i: level.replace(model_state=move.model_state).allocate(
-            old[i], move.x, move.w[i - 1] if i else None, samples[i]
-        )
-        for i, level in nests(levels).items()
-    }
+    """After a step. A measurement costs about as much as the step, so a long run takes fewer."""
+
+    def measure(counted: Allocations) -> Allocations:
+        return {
+            i: level.replace(model_state=move.model_state).allocate(
+                counted[i], move.x, move.w[i - 1] if i else None, samples[i]
+            )
+            for i, level in nests(levels).items()
+        }
+
+    if not old:
+        return old
+    due = (move.age < _MEASURED) | (move.age % 4 == 0)
+    return jax.lax.cond(due, measure, dict, {i: allocation.counted(a) for i, a in old.items()})
 
 
 def strayed(levels: Composition, samples: Draw) -> jax.Array:
     found = (level.strayed(samples[i]) for i, level in nests(levels).items() if level.batch == 1)
     return jnp.array([False, *found]).any()
+
+
+def repeats(levels: Composition) -> Scalar:
+    """By what factor the draws that have been set multiply the costliest nest's work."""
+    known = (one.fn for one in nests(levels).values() if one.fn.doublings is not None)
+    return functools.reduce(jnp.maximum, (2.0 ** (n.depth * n.doublings) for n in known), 1)
 
 
 def unallotted(levels: Composition) -> list[int]:
@@ -165,7 +181,7 @@ def _pilot(level: NestedLevel, x: Tree, y: Tree, source: jax.Array, steps: Count
     def step(number: jax.Array, carry: tuple[Allocation, Tree]) -> tuple[Allocation, Tree]:
         drawn = level.draw(random_words(source, number, level.sampler.words))
         state, sample = level.take(drawn, carry[1], x)
-        return level.allocate(carry[0], x, y, sample), state
+        return level.allocate(allocation.counted(carry[0]), x, y, sample), state
 
     # A choice that is made after so many steps is meant for twice as many.
     first = level.first_allocation(), level.start()
