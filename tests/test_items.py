@@ -11,6 +11,9 @@ import pytest
 from scipy.special import logsumexp
 
 import nasajax as nj
+from experiments import per_item
+from nasajax._levels.binding import bind
+from nasajax._levels.rowwise import separate
 from tests.common import KEY
 
 X0 = jnp.ones(2)
@@ -24,9 +27,11 @@ def fed(items=5, **options):
     ]
 
 
-def drawn(ids=range(5), items=5):
+def drawn(ids=range(5), items=5, **options):
     return [
-        nj.per_item(lambda x, _, key, ids: x[0] * ids + jax.random.normal(key, ids.shape), items),
+        nj.per_item(
+            lambda x, _, key, ids: x[0] * ids + jax.random.normal(key, ids.shape), items, **options
+        ),
         nj.level(lambda x, y, i: jnp.mean((y(i) - 2 * i) ** 2), nj.minibatch(np.array(ids), 4)),
     ]
 
@@ -73,15 +78,17 @@ def test_a_first_visit_is_unbiased_a_repeat_counts_twice_and_a_nan_is_dropped():
     chex.assert_trees_all_equal(after.estimate, state.estimate)
 
 
-def test_solve_converges_resumes_exactly_and_refuses_a_stray_index(compilations):
-    whole, part = (nj.solve(drawn(), X0, KEY, steps) for steps in (3000, 1234))
+@pytest.mark.parametrize("fresh", [None, False])
+def test_solve_converges_resumes_exactly_and_refuses_a_stray_index(fresh, compilations):
+    levels = drawn(fresh=fresh)
+    whole, part = (nj.solve(levels, X0, KEY, steps) for steps in (3000, 1234))
     assert whole.params[0] == pytest.approx(2, abs=0.02)
     # Twice from the same arrays, as resuming must not use them up.
     for state in (part.state, part.state, pickle.loads(pickle.dumps(part.state))):
-        rest = nj.solve(drawn(), X0, KEY, 1766, state=state)
+        rest = nj.solve(levels, X0, KEY, 1766, state=state)
         chex.assert_trees_all_equal(rest.state, whole.state)
     with compilations() as seen, pytest.raises(nj.SolveError, match="out of range") as error:
-        nj.solve(drawn([0, 1, 2, 3, 5]), X0, KEY, 3000)
+        nj.solve(drawn([0, 1, 2, 3, 5], fresh=fresh), X0, KEY, 3000)
     assert error.value.solution.status == nj.Status.BAD_INDEX and not seen
 
 
@@ -90,6 +97,11 @@ def test_a_step_makes_no_copy_of_the_table():
     update = jax.jit(lambda state: tx.update(None, state, X0, key=KEY), donate_argnums=0)
     memory = update.lower(jax.eval_shape(tx.init, X0)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 10**5 and memory.alias_size_in_bytes > 8 * 10**7
+
+
+def chained(**options):
+    chain = nj.markov(lambda state, x, key: (state, state), 1.0)
+    return nj.per_item(lambda x, _, state, ids: x[0] * state * ids, 5, chain, **options)
 
 
 def above(fn, below=None):
@@ -113,7 +125,8 @@ def above(fn, below=None):
             {},
             "GiB",
         ),
-        (drawn(), {"tol": 0.1}, "do not cover per-item"),
+        (above(lambda x, y, i: y(i).sum(), chained()), {"tol": 0.1}, "Markov chain"),
+        (above(lambda x, y, i: y(i).sum(), chained(fresh=True)), {}, "need fresh draws"),
         (drawn(), {"method": nj.nasa(batch=2)}, "one draw a step"),
     ],
 )
@@ -132,3 +145,85 @@ def test_levels_above_a_per_item_one_take_no_correction():
     _, state = tx.update(None, tx.init(X0), X0, samples=samples)
     _, state = tx.update(None, state, 11 * X0, samples=samples)
     assert state.estimate.values[1] == pytest.approx(0.9 * 1 + 0.1 * 11)
+
+
+def slope(problem, found):
+    optimum = problem.optimum
+    return np.sum(found.params * optimum) / np.sum(optimum**2)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [(name, count) for name in per_item.PROBLEMS for count in (160, 400_000)],
+)
+@pytest.mark.slow_but("instrumental-400000", "logistic-160")
+def test_the_default_has_no_bias_however_often_an_item_is_seen(name, count, optimised):
+    problem = per_item.PROBLEMS[name](count)
+    found = nj.solve(problem.levels, problem.start, KEY, 20_000)
+    assert slope(problem, found) == pytest.approx(1, abs=0.02)
+    logged = found.history["objective"][-30:].mean()
+    assert logged == pytest.approx(problem.exact(found.params), rel=0.03, abs=0.01)
+
+
+def test_running_means_have_no_bias_from_their_own_sample_and_ignore_frozen_parameters():
+    problem = per_item.instrumental(160, fresh=False)
+
+    def run(origin, frozen):
+        inner, outer = problem.levels
+        moved = inner.replace(fn=lambda x, *rest: inner.fn(x[0] - origin, *rest))
+        start = problem.start + origin, jnp.full(3, frozen)
+        adam = optax.adam(optax.cosine_decay_schedule(0.02, 4000))
+        return nj.solve([moved, outer], start, KEY, 4000, optimizer=adam).params[0] - origin
+
+    found = run(0.0, 0.0)
+    np.testing.assert_allclose(found, problem.optimum, rtol=0.03)
+    np.testing.assert_allclose([run(100.0, 0.0), run(0.0, 1e4)], [found] * 2, atol=1e-3)
+
+
+def among_the_batch(x, _, __, ids, rows):
+    """Each item's mean of x times the other rows of its batch."""
+    return x[0] * (rows.sum() - rows) / (len(rows) - 1) + rows
+
+
+@pytest.mark.parametrize(
+    ("fn", "alone"),
+    [
+        (lambda x, _, key, ids, rows: x[0] * rows + jax.random.normal(key, rows.shape), True),
+        (lambda x, _, key, ids, rows: jnp.exp(x * rows[:, None]).sum(1) * jnp.arange(9)[ids], True),
+        (among_the_batch, False),
+        (lambda x, _, key, ids, rows: jnp.cumsum(x[0] * rows), False),
+        (lambda x, _, key, ids, rows: jnp.exp(x[0] * (rows[:, None] - rows)).mean(1), False),
+    ],
+)
+def test_rows_that_read_each_other_are_told_from_those_that_do_not(fn, alone):
+    items = nj.minibatch((np.arange(9), np.linspace(0, 1, 9)), 4)
+    levels = [nj.per_item(fn, 9), nj.level(lambda x, y, batch: y(*batch).sum(), items)]
+    assert separate(bind(levels, X0)[0]) == alone
+
+
+def test_diagnose_draws_new_company_for_rows_that_read_their_batch():
+    rows = np.linspace(-2, 3, 9)
+    levels = [
+        nj.per_item(among_the_batch, 9),
+        nj.level(lambda x, y, b: jnp.mean(y(*b) ** 2), nj.minibatch((np.arange(9), rows), 2)),
+    ]
+    found = nj.diagnose(levels, 2 * X0, draws=40_000)
+    means = 2 * rows.mean() + rows
+    assert found.objective == pytest.approx(np.mean(means**2), rel=0.03)
+    assert found.gradient[0] == pytest.approx(2 * rows.mean() * means.mean(), rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.reviewed
+@pytest.mark.judged
+@pytest.mark.parametrize("fresh", [None, False])
+def test_tolerances_intervals_and_the_excess_are_fs(fresh):
+    problem = per_item.instrumental(400_000, fresh=fresh)
+    found = nj.solve(problem.levels, problem.start, KEY, 8000, atol=2e-3, confidence=0.99)
+    excess = problem.exact(found.params) - problem.exact(problem.optimum)
+    assert found.interval[0] < problem.optimum < found.interval[1]
+    # Running means of items that are seen once are biased, and the answer must say so.
+    assert (
+        (found.status == nj.Status.CONVERGED) == found.settled == (excess < 2e-3) == (fresh is None)
+    )
+    assert found.excess == pytest.approx(excess, rel=0.2, abs=1e-3)

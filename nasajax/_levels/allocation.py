@@ -62,7 +62,7 @@ def adapt(old: Allocation, measured: jax.Array, logarithmic: bool, depth: int) -
     biased, noisy, lavish = _verdict(window, age, len(measured).bit_length() - 1)
 
     # The limit grows with the run, and keeps a step's cost under its length's square root.
-    room = (old.doublings < MOST_DOUBLINGS) & (4.0 ** (depth * old.doublings + 1) <= 16.0 * age)
+    room = (old.doublings < MOST_DOUBLINGS) & (4.0 ** (depth * old.doublings + 1) <= 64.0 * age)
     # Late in a run the bias allowed is small, and a few wild measurements would seem to pass it.
     ample = window.count >= jnp.maximum(_LEAST_WINDOW, age // 16)
     up = room & (outside | (ample & (biased | noisy)))
@@ -127,7 +127,9 @@ def _verdict(window: Window, age: jax.Array, height: int) -> tuple[jax.Array, ..
         ratio = second / (jnp.maximum(jnp.abs(first), second) + doubt[1] + rounding)
         return second * (ratio if height > 2 else 0.5)
 
-    biased = left(jnp.maximum(jnp.abs(second) - 2 * doubt[2], 0)) > allowed
-    safe = 2**height * left(jnp.abs(second) + doubt[2] / 2) < allowed
+    # A term of the bias is no larger than the one before it, which rare events disturb less.
+    least = jnp.minimum(jnp.abs(second) - 2 * doubt[2], jnp.abs(first) - 4 * doubt[1])
+    biased = left(jnp.maximum(least, 0)) > allowed
+    safe = 2**height * left(jnp.abs(second) + doubt[2]) < allowed
     noisy, lavish = up > 1.5 * doubt[3] + rounding**2, down >= doubt[4] / 2
     return biased.any(), noisy[1].any(), safe.all() & lavish[1].all()
