@@ -2,7 +2,7 @@ PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 PY = $(VENV)/bin/python
 
-.PHONY: run test lint bench rates accuracy compare training endurance libauc
+.PHONY: run test lint bench rates accuracy compare training endurance libauc lifelines
 
 run: $(VENV)/.experiments
 	$(PY) -m experiments.demo
@@ -31,6 +31,11 @@ libauc: $(VENV)/.experiments
 	$(PY) -m pip install --quiet torch
 	$(PY) -m pip install --quiet --no-deps libauc==2.0.1
 	$(PY) -m experiments.versus_libauc $(ARGS)
+
+# lifelines asks for an older pandas, but runs on ours.
+lifelines: $(VENV)/.dev
+	$(PY) -m pip install --quiet --no-deps lifelines autograd autograd-gamma
+	$(PY) -m experiments.versus_lifelines
 
 $(PY):
 	$(PYTHON) -m venv $(VENV)

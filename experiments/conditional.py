@@ -2,7 +2,7 @@
 
 Each problem is F(x) = E loss(x · E[seen | case], case), whose optimum is known. At equal draws the
 rival gets the exact minimum on its samples, at every inner size in steps of √2. For the time to an
-accuracy it is averaged SGD in plain JAX, at its best inner size and step size.
+accuracy it is averaged SGD in plain JAX, which is granted the exact minimum's error.
 """
 
 import argparse
@@ -90,12 +90,12 @@ def ours(problem, steps, seeds):
 
 def steps_for(problem, draws):
     steps = draws / 9 / problem.batch
-    for _ in range(3):
-        steps *= (draws / ours(problem, int(steps), 4)[1]) ** 0.8
+    for share in 0.1, 1:
+        steps *= (share * draws / ours(problem, int(share * steps), 8)[1]) ** 0.85
     return int(steps)
 
 
-def fixed_sizes(problem, cases=2_000_000):
+def fixed_sizes(problem, cases=1_000_000):
     """For each inner size, the rival's relative bias, and its variance for one case.
 
     They are those of the exact minimum on many cases, by the sandwich formula.
@@ -127,12 +127,12 @@ def best_fixed(sizes, draws):
     return errors.min(), errors.idxmin()
 
 
-def equal_draws(names, budgets, seeds):
+def equal_draws(problems, budgets, seeds):
     rows = {}
-    for name in names:
-        sizes = fixed_sizes(PROBLEMS[name])
+    for name, problem in problems.items():
+        sizes = fixed_sizes(problem)
         for budget in budgets:
-            error, draws = ours(PROBLEMS[name], steps_for(PROBLEMS[name], budget), seeds)
+            error, draws = ours(problem, steps_for(problem, budget), seeds)
             rival, size = best_fixed(sizes, draws)
             rows[name, budget] = draws, error, rival, size, rival / error
             print(name, *(f"{value:.3g}" for value in rows[name, budget]), flush=True)
@@ -155,14 +155,13 @@ def plain_sgd(problem, size, key, rate, steps):
     return jax.lax.fori_loop(0, steps, step, (0.0, 0.0))[1]
 
 
-def time_to_accuracy(name, budget, seeds):
+def time_to_accuracy(problem, budget, seeds):
     """The seconds that the rival takes to reach the error that we reach with these draws."""
-    problem, key = PROBLEMS[name], jax.random.key(0)
+    key = jax.random.key(0)
     steps, sizes = steps_for(problem, budget), fixed_sizes(problem)
     error, _ = ours(problem, steps, seeds)
     cases = (sizes.variance / (error - sizes.bias**2)).where(sizes.bias**2 < error)
     size = (cases * (sizes.index + 1)).idxmin()
-    # It is granted the exact fit's error, which its step size could only approach.
     rival = functools.partial(plain_sgd, problem, int(size), key, 1.0, int(cases[size] / 32))
 
     def run():
@@ -175,8 +174,8 @@ def time_to_accuracy(name, budget, seeds):
 
 def plot(table):
     names = table.index.unique(0)
-    figure, axes = plt.subplots(2, -(-len(names) // 2), figsize=(13, 6), layout="constrained")
-    for name, ax in zip(names, axes.flat, strict=False):
+    figure, axes = plt.subplots(1, len(names), figsize=(10, 4), layout="constrained")
+    for name, ax in zip(names, axes, strict=True):
         rows = table.loc[name]
         for column, label in ("ours", "nasajax"), ("best fixed", "best fixed size"):
             slope = np.polyfit(np.log(rows.draws), np.log(rows[column]), 1)[0]
@@ -192,17 +191,19 @@ def plot(table):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=128)
-    parser.add_argument("--draws", type=float, nargs="+", default=[1e6, 4e6, 1.6e7])
-    parser.add_argument("--timed", action="store_true", help="time to an accuracy instead")
-    args = parser.parse_args()
-    if args.timed:
-        names = "instrumental", "logistic", "logistic, noise 5"
-        times = {(n, d): time_to_accuracy(n, d, args.seeds) for n in names for d in args.draws}
+    parser.add_argument("study", choices=["draws", "rate", "time"])
+    study = parser.parse_args().study
+    batched = {name: PROBLEMS[name]._replace(batch=32) for name in ("instrumental", "logistic")}
+    if study == "draws":
+        show("Mean squared relative error at equal draws", equal_draws(PROBLEMS, [1e6], 128))
+    elif study == "rate":
+        show("The same, as draws grow", table := equal_draws(batched, [1e5, 1e6, 1e7, 1e8], 48))
+        plot(table)
+    else:
+        times = {
+            (name, draws): time_to_accuracy(problem, draws, 32)
+            for name, problem in batched.items()
+            for draws in (1e6, 1e7)
+        }
         columns = ["error", "ours", "plain JAX", "ours, first call", "plain JAX, first call"]
         show("Seconds to the same error", pd.DataFrame(times, columns).T)
-    else:
-        table = equal_draws(PROBLEMS, args.draws, args.seeds)
-        show("Mean squared relative error at equal draws", table)
-        if len(args.draws) > 1:
-            plot(table)

@@ -27,7 +27,7 @@ class Problem(NamedTuple):
         both = jax.jit(jax.value_and_grad(lambda x: self.exact(x.reshape(self.start.shape))))
         found = optimize.minimize(
             lambda x: [np.asarray(a, float) for a in both(jnp.asarray(x, float))],
-            self.start.ravel(),
+            np.ravel(self.start),
             jac=True,
             method="L-BFGS-B",
             options={"ftol": 1e-12, "gtol": 1e-7},

@@ -60,6 +60,7 @@ def test_ridge_in_raw_units(jacobian):
     np.testing.assert_allclose(found[1], differences(lambda a: exact_ridge(0.1, a), 0.5), 0.01)
 
 
+@pytest.mark.slow
 def test_a_portfolio_in_its_aversion_and_its_cap():
     def solved(aversion, cap):
         levels, region = nj.problems.mean_deviation(TABLE, aversion), nj.sets.Budget(0, cap)

@@ -10,7 +10,7 @@ import pytest
 import nasajax as nj
 from nasajax._certify.stationarity import descent, gap
 from nasajax.sets._icg import bind_constraint
-from tests import test_conformance, test_objectives, test_sets
+from tests import test_conformance, test_given, test_objectives, test_sets
 from tests.common import KEY, returns
 
 
@@ -60,6 +60,11 @@ def test_per_item_and_log_space_levels_and_penalties():
         lambda w: nj.solve(levels, w, KEY, 10, constraint=penalty).params, test_objectives.W
     )
     assert "scatter" in text and rounded_products(text)  # The model's own, which are left to it.
+
+
+def test_conditional_levels():
+    text = lowered(lambda x: nj.solve(test_given.regression(), x, KEY, 10).params, jnp.zeros(()))
+    assert "stablehlo.while" in text and not rounded_products(text)
 
 
 def test_the_certified_gap_overrides_a_models_precision():

@@ -156,7 +156,7 @@ def slope(problem, found):
     ("name", "count"),
     [(name, count) for name in per_item.PROBLEMS for count in (160, 400_000)],
 )
-@pytest.mark.slow_but("instrumental-400000", "logistic-160")
+@pytest.mark.slow_but("instrumental-400000")
 def test_the_default_has_no_bias_however_often_an_item_is_seen(name, count, optimised):
     problem = per_item.PROBLEMS[name](count)
     found = nj.solve(problem.levels, problem.start, KEY, 20_000)

@@ -243,6 +243,7 @@ def test_errors_in_a_curvature_of_low_rank_do_not_compound():
     assert new.stiffness.min() > 0.5 and new.stiffness.max() < 10
 
 
+@pytest.mark.slow
 def test_intervals_in_raw_units_are_the_exact_fits():
     def run(key):
         return nj.solve(

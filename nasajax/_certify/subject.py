@@ -14,7 +14,7 @@ from nasajax._curvature.model import Model, Objective
 from nasajax._jax import trees
 from nasajax._jax.node import Node
 from nasajax._jax.staging import is_staged
-from nasajax._jax.trees import Count, Scalar, Tree
+from nasajax._jax.trees import Count, Tree
 from nasajax._levels import nesting
 from nasajax._levels.composition import Composition
 from nasajax._levels.replay import Replay
@@ -42,7 +42,7 @@ class Subject(Node):
         work = self.levels.unbatched().work + sum(p.work for p in parts if is_staged(p))
         return max(_CHEAP // (work + 1), 16)
 
-    def affordable(self, steps: int) -> Scalar:
+    def affordable(self, steps: int) -> jax.Array:
         """So many draws of each level, or fewer if they are not cheap."""
         return min(steps, self.cheap) // nesting.repeats(self.levels)
 

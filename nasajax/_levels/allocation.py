@@ -27,7 +27,7 @@ _BIAS = 0.7  # The most that is allowed, in standard errors of the run.
 class Window(NamedTuple):
     """The moments of the statistics, by (statistic, value or slope, entry of the level)."""
 
-    count: jax.Array
+    length: jax.Array
     mean: jax.Array
     variance: jax.Array
     unit: jax.Array  # Of the measurements, whose fourth powers would otherwise overflow.
@@ -64,16 +64,16 @@ def adapt(old: Allocation, measured: jax.Array, logarithmic: bool, depth: int) -
     # The limit grows with the run, and keeps a step's cost under its length's square root.
     room = (old.doublings < MOST_DOUBLINGS) & (4.0 ** (depth * old.doublings + 1) <= 64.0 * age)
     # Late in a run the bias allowed is small, and a few wild measurements would seem to pass it.
-    ample = window.count >= jnp.maximum(_LEAST_WINDOW, age // 16)
+    ample = window.length >= jnp.maximum(_LEAST_WINDOW, age // 16)
     up = room & (outside | (ample & (biased | noisy)))
     down = over & ~up & lavish & finite.all() & (old.doublings > 0)
     change = up.astype(jnp.int32) - down
-    length = jnp.clip(jnp.where(down, age // 8, age), _LEAST_WINDOW, 2**31 - 1 - age)
+    wait = jnp.clip(jnp.where(down, age // 8, age), _LEAST_WINDOW, 2**31 - 1 - age)
     return Allocation(
         doublings=old.doublings + change,
         short=jnp.where(over, biased & ~room, old.short),
         steps=old.steps,
-        due=jnp.where(over | up, age + length, old.due),
+        due=jnp.where(over | up, age + wait, old.due),
         window=trees.select(over | up, trees.zeros(window), window),
     )
 
@@ -92,7 +92,7 @@ def _contrasts(height: int) -> np.ndarray:
 
 
 def _seen(old: Window, measured: jax.Array, logarithmic: bool) -> Window:
-    count, offset = old.count + 1, old.offset
+    count, offset = old.length + 1, old.offset
     rate = 1 / count.astype(measured.dtype)
     if logarithmic:
         offset = jnp.logaddexp(offset + jnp.log1p(-rate), measured[-1, 0] + jnp.log(rate))
@@ -116,7 +116,7 @@ def _seen(old: Window, measured: jax.Array, logarithmic: bool) -> Window:
 def _verdict(window: Window, age: jax.Array, height: int) -> tuple[jax.Array, ...]:
     """Whether the estimate is biased, whether it is noisy, and whether half the draws would do."""
     (estimate, first, second, up, down), dtype = window.mean, window.mean.dtype
-    doubt = jnp.sqrt(window.variance / jnp.maximum(window.count - 1, 1).astype(dtype))
+    doubt = jnp.sqrt(window.variance / jnp.maximum(window.length - 1, 1).astype(dtype))
     doubt *= 1 + math.sqrt(math.log(estimate.shape[-1])) / 2  # Any entry may raise an alarm.
     rounding = 100 * jnp.finfo(dtype).eps * (jnp.abs(estimate) + 1)
     # The run's standard error once it is twice as long.

@@ -218,8 +218,9 @@ class NestedLevel(BoundLevel):
     @property
     def costs(self) -> tuple[int, ...]:
         sizes = [member.sampler.size for member in reversed(self.fn.members)]
-        sizes[1] += self.fn.coupled * sizes[0] / self.fn.companions
-        return tuple(round(n * size) for n, size in zip(self.fn.calls, sizes, strict=True))
+        costs = [n * size for n, size in zip(self.fn.calls, sizes, strict=True)]
+        costs[1] += self.fn.coupled * self.fn.slots * sizes[0]  # Each slot's company.
+        return tuple(costs)
 
     def linearize(self, x: Tree, y: Tree, sample: Tree, model_state: Tree) -> Linear:
         linear = super().linearize(x, y, sample, model_state)

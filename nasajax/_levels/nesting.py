@@ -1,16 +1,16 @@
 """Which levels of a list are joined into nests, and how their draws are chosen."""
 
 import contextvars
-import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from nasajax._jax import trees
 from nasajax._jax.staging import stage
-from nasajax._jax.trees import Count, Scalar, Tree
+from nasajax._jax.trees import Count, Tree
 from nasajax._levels import allocation, expectation
 from nasajax._levels.allocation import Allocation
 from nasajax._levels.averages import Mean
@@ -57,18 +57,19 @@ def _coupled(members: list[BoundLevel]) -> bool:
 def _joined(members: list[BoundLevel]) -> list[BoundLevel]:
     head, nest = members[-1], Nest(tuple(m.replace(batch=1) for m in members), _coupled(members))
     work = sum(n * m.work for n, m in zip(nest.calls, reversed(members), strict=True))
-    own = {"fn": nest, "sampler": WithKey(head.sampler), "work": work, "ask": None}
-    level = NestedLevel(**vars(head) | own | {"innermost": members[0].innermost})
+    own: dict[str, Any] = vars(head) | {"ask": None, "innermost": members[0].innermost}
+    level = NestedLevel(**own).replace(fn=nest, sampler=WithKey(head.sampler), work=work)
     if not head.average.logarithmic:
         return [level]
     args = None, level.result, Unused().example(None), head.model_state
     fn = stage(lambda _, parts, __, state: (difference(parts), state), *args)
-    # A staged function takes all its arguments' arrays, and this one has no use for x.
-    after = _Blind(**vars(head) | {"fn": fn, "sampler": Unused(), "batch": 1, "ask": None})
+    after = _Difference(**own).replace(fn=fn, sampler=Unused(), batch=1, work=1)
     return [level.replace(domain=None), after.replace(average=Mean(), innermost=False)]
 
 
-class _Blind(BoundLevel):
+class _Difference(BoundLevel):
+    """Follows a nest in log space, whose value is in two parts. It is not shown x."""
+
     def evaluate(self, x: Tree, y: Tree, sample: Tree, model_state: Tree) -> tuple[Tree, Tree]:
         return self.fn(None, y, sample, model_state)
 
@@ -111,7 +112,7 @@ def plain(levels: Composition, w: Sequence[Tree] | None = None) -> tuple[Composi
     for level, own in zip(levels, w or [None] * len(levels), strict=True):
         if isinstance(level, NestedLevel):
             pairs += [(member, None) for member in level.fn.members]
-        elif not isinstance(level, _Blind):
+        elif not isinstance(level, _Difference):
             pairs.append((level, own))
     return levels.replace(levels=tuple(level for level, _ in pairs)), [own for _, own in pairs]
 
@@ -153,14 +154,17 @@ def strayed(levels: Composition, samples: Draw) -> jax.Array:
     return jnp.array([False, *found]).any()
 
 
-def repeats(levels: Composition) -> Scalar:
+def repeats(levels: Composition) -> jax.Array:
     """By what factor the draws that have been set multiply the costliest nest's work."""
-    known = (one.fn for one in nests(levels).values() if one.fn.doublings is not None)
-    return functools.reduce(jnp.maximum, (2.0 ** (n.depth * n.doublings) for n in known), 1)
+    found = (one.fn for one in nests(levels).values())
+    return (
+        2.0
+        ** jnp.array([0, *(n.depth * n.doublings for n in found if n.doublings is not None)]).max()
+    )
 
 
-def unallotted(levels: Composition) -> list[int]:
-    return [i for i, level in nests(levels).items() if level.fn.doublings is None]
+def unallotted(levels: Composition) -> dict[int, Nest]:
+    return {i: level.fn for i, level in nests(levels).items() if level.fn.doublings is None}
 
 
 def piloted(levels: Composition, x: Tree, key: jax.Array, steps: Count) -> Composition:
@@ -171,7 +175,7 @@ def piloted(levels: Composition, x: Tree, key: jax.Array, steps: Count) -> Compo
         if i in missing:
             level = trees.held(nests(levels)[i].replace(batch=1))
             levels = allotted(levels, {i: _pilot(level, x, y, source, steps)})
-        if i < missing[-1]:
+        if i < max(missing):
             level = trees.held(levels[i].replace(batch=1))
             y = level.admit(expectation.over_draws(level, x, y, source, _PILOT_DRAWS).value)
     return levels

@@ -18,7 +18,7 @@ from nasajax._support import checks, labels
 class Case(NamedTuple):
     """A sample of groups. Users' functions see only its `row`."""
 
-    number: jax.Array
+    number: Tree
     row: Tree
 
 

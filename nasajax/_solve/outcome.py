@@ -122,8 +122,8 @@ def judged(solution: Solution, subject: Subject, by_optimizer: bool) -> Solution
     """With its objective, excess and `settled` to be found when they are asked for."""
     if solution.exact is not None or not repeatable(subject.levels):
         return solution
-    unpiloted = (subject.levels[i].fn for i in nesting.unallotted(subject.levels))
-    if any(nest.coupled or trees.size(subject.x) > DENSE for nest in unpiloted):
+    unpiloted = nesting.unallotted(subject.levels).values()
+    if any(nest.coupled or nest.depth > 1 or trees.size(subject.x) > DENSE for nest in unpiloted):
         return solution  # That would cost more than the run did.
     status, running = solution.status, (solution.objective, solution.skipped)
     solution = solution._with(

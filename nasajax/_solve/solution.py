@@ -112,13 +112,14 @@ class Solution:
         checks += _counted(self.state.iterate.estimator_state)
         total = _large(self.state.iterate.iteration) * self.costs.step + checks * self.costs.check
         for place, draws, costs in self.costs.nests:
-            last, _, steps, *_ = self.state.iterate.allocations[place]
-            last, steps = _large(last), _large(steps)
+            allocation = self.state.iterate.allocations[place]
+            last: Any = _large(allocation.doublings)
+            steps: Any = _large(allocation.steps)
+            doublings = np.arange(steps.shape[-1])
+            extra = (last[..., None] - doublings).clip(0) * self.costs.fitted
             for depth, cost in enumerate(costs[1:], 1):
-                total += checks * cost * 2 ** (depth * last)
-                for doublings in range(np.shape(steps)[-1]):
-                    used = doublings + (last - doublings) * (last > doublings) * self.costs.fitted
-                    total += steps[..., doublings] * draws * cost * 2 ** (depth * used)
+                taken = (steps * 2 ** (depth * (doublings + extra))).sum(-1)
+                total += cost * (draws * taken + checks * 2 ** (depth * last))
         return total
 
     @property

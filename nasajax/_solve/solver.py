@@ -258,5 +258,5 @@ def _report(solution: Solution, outcome: Outcome, subject: Subject) -> None:
         warnings.warn(
             f"{solution.skipped} of the steps met NaN or infinity and were skipped.",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=5,
         )
