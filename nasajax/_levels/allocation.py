@@ -5,7 +5,7 @@ bias that is left could show beside the run's noise, or doubling them would more
 variance. They halve at the end of a window of steps, if neither would be so at half as many. Only
 ratios enter, so units do not matter, and the run's length is never read, so a run can be resumed.
 
-After changing a constant, run `python -m experiments.conditional`.
+After changing a constant, run `python -m experiments.conditional draws`.
 """
 
 import math

@@ -135,7 +135,7 @@ def per_item(
     """Makes a level with one value g_i for each item, as in mean_i f(g_i(x)).
 
     The level above gets a function for its `y`, and calls `y(ids)` or `y(ids, *data)` once. Only
-    those items are sampled and updated, so a step's cost does not grow with their number.
+    those items are sampled, so a step's cost does not grow with their number.
 
     Args:
       fn: `fn(params, y, sample, ids, *data) -> G`, with a row for each of `ids`, a vector.
@@ -143,7 +143,7 @@ def per_item(
       sampler, domain, log: as for `level`.
       fresh: whether each step draws the level afresh, eight times or more, which leaves no bias.
         If not, it draws once, and keeps a running mean for each item, which is cheaper but needs
-        many visits. By default `solve` draws afresh, unless it is given an optimizer.
+        many visits. By default `solve` draws afresh, unless an optimizer trains a large model.
       rate: the weight of a new sample in its item's running mean. It implies `fresh=False`. By
         default it follows how fast x moves the items.
     """
