@@ -162,14 +162,24 @@ def time_to_accuracy(problem, budget, seeds):
     error, _ = ours(problem, steps, seeds)
     cases = (sizes.variance / (error - sizes.bias**2)).where(sizes.bias**2 < error)
     size = (cases * (sizes.index + 1)).idxmin()
-    rival = functools.partial(plain_sgd, problem, int(size), key, 1.0, int(cases[size] / 32))
+    # Its time is in proportion to its steps, so no more than about a second of them is run.
+    needed = cases[size] / 32
+    taken = int(min(needed, 1e8 / 32 / size))
+    rival = functools.partial(plain_sgd, problem, int(size), key, 1.0, taken)
 
     def run():
         return nj.solve(problem.levels(), 0.0, key, steps, progress=False).params
 
     jax.clear_caches()
     first = seconds(run), seconds(rival)
-    return error, best_of(run), best_of(rival), *first
+    warm = best_of(rival)
+    return (
+        error,
+        best_of(run),
+        warm * needed / taken,
+        first[0],
+        first[1] + warm * (needed / taken - 1),
+    )
 
 
 def plot(table):
@@ -201,7 +211,7 @@ if __name__ == "__main__":
         plot(table)
     else:
         times = {
-            (name, draws): time_to_accuracy(problem, draws, 32)
+            (name, draws): time_to_accuracy(problem, draws, 24)
             for name, problem in batched.items()
             for draws in (1e6, 1e7)
         }

@@ -1,6 +1,6 @@
 """The design of an experiment that maximises its expected information gain.
 
-Two rates have normal priors, and three noisy measurements are made at times that we choose. Each
+Two rates have normal priors, and two noisy measurements are made at times that we choose. Each
 has the mean θ₁ t exp(-t) + θ₂ (1 - exp(-t)) exp(-t / 4). The gain is E log p(y | θ) / p(y), where
 p(y) = E p(y | θ') is an inner mean for each y. The model is linear, so the gain has a closed form.
 """
@@ -16,7 +16,7 @@ import nasajax as nj
 from experiments.common import nested_monte_carlo, save, show
 
 PRIOR, NOISE, BATCH = np.array([3.0, 1.0]), 0.25, 32
-START, TIMES = np.array([0.3, 2.0, 7.0]), nj.sets.Box(0.0, 10.0)
+START, TIMES = np.array([0.3, 7.0]), nj.sets.Box(0.0, 10.0)
 
 
 def shapes(times):
@@ -29,7 +29,7 @@ def exact_gain(times):
 
 def draw_experiments(key):
     """The true rates, over their prior deviations, and the noise in each measurement."""
-    return jnp.split(jax.random.normal(key, (BATCH, 5)), [2], 1)
+    return jnp.split(jax.random.normal(key, (BATCH, 4)), [2], 1)
 
 
 def draw_other_rates(key, experiments):
@@ -61,11 +61,13 @@ def solved(levels, steps, seeds):
     return nj.sweep(run, jax.random.key(0), seeds)
 
 
-def main(steps=1000, seeds=16):
-    best = optimize.minimize(lambda t: -float(exact_gain(t)), START, method="Nelder-Mead")
+def main(steps=500, seeds=8):
+    best = optimize.minimize(
+        lambda t: -float(exact_gain(t)), START, method="Nelder-Mead", bounds=[(0, 10)] * 2
+    )
     results = {"nasajax": solved(LEVELS, steps, seeds)}
     draws = float(np.mean(results["nasajax"][2]))
-    for size in (64, 256, 1024, 4096):
+    for size in (16, 64, 256, 1024):
         parts = log_ratio, draw_other_rates, minus_gain, draw_experiments
         levels = nested_monte_carlo(*parts, size, nj.log_mean_exp)
         results[f"inner size {size}"] = solved(levels, int(draws / BATCH / (size + 1)) - 16, seeds)
@@ -77,14 +79,14 @@ def main(steps=1000, seeds=16):
     show(f"The most gain is {-best.fun:.4f}, at {best.x.round(2)}. With {draws:.3g} draws:", table)
 
     rival, grid = table.iloc[1:, 0].idxmin(), np.linspace(0.01, 8, 200)
-    gains = jax.vmap(jax.vmap(lambda a, b: exact_gain(jnp.array([a, best.x[1], b]))))
+    gains = jax.vmap(jax.vmap(lambda a, b: exact_gain(jnp.array([a, b]))))
     figure, ax = plt.subplots(figsize=(6, 4.5), layout="constrained")
     first, last = np.meshgrid(grid / 4, grid)
     figure.colorbar(ax.contourf(first, last, gains(first, last), 30, cmap="Greys_r"), label="gain")
     for name in ("nasajax", rival):
-        ax.plot(*np.sort(results[name][0])[:, ::2].T, "o", label=name)
-    ax.plot(*np.sort(best.x)[::2], "k*", markersize=12, label="optimum")
-    ax.set(xlabel="first time", ylabel="last time", title="The design, for each seed")
+        ax.plot(*np.sort(results[name][0]).T, "o", label=name)
+    ax.plot(*np.sort(best.x), "k*", markersize=12, label="optimum")
+    ax.set(xlabel="first time", ylabel="second time", title="The design, for each seed")
     ax.legend()
     save(figure, "design.png")
 

@@ -85,11 +85,11 @@ def solved(levels, steps, seeds):
     return nj.sweep(run, jax.random.key(0), seeds)
 
 
-def main(steps=4000, seeds=16):
+def main(steps=1000, seeds=8):
     best = optimize.minimize(true_cvar, [-100.0, 100.0], method="Nelder-Mead")
     results = {"nasajax": solved(LEVELS, steps, seeds)}
     draws = float(np.mean(results["nasajax"][2]))
-    for size in (256, 1024, 4096, 16_384):
+    for size in (512, 2048, 8192):
         levels = nested_monte_carlo(payout, draw_paths, cvar, draw_scenarios, size)
         results[f"inner size {size}"] = solved(levels, int(draws / BATCH / (size + 1)) - 16, seeds)
     rows = {

@@ -14,9 +14,9 @@ from matplotlib import pyplot as plt
 
 import nasajax as nj
 from experiments.common import nested_monte_carlo, save, show
-from experiments.networks import initial
 
-GRID, START, BATCH = np.linspace(-3, 3, 121), initial([1, 16, 1]), 32
+GRID, BATCH = np.linspace(-3, 3, 121), 32
+START = (np.ones((1, 12)), np.linspace(-5, 5, 12)), (np.zeros((12, 1)), np.zeros(1))
 
 
 def effect(treatment):
@@ -51,32 +51,40 @@ def loss(params, predicted, cases):
 LEVELS = [nj.level(predict, nj.given(draw_treatments)), nj.level(loss, draw_cases)]
 
 
+def excess(params):
+    """F less its minimum, by quadrature."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(40)
+    treatments = np.linspace(-4, 4, 161)[:, None] + nodes
+    errors = network(params, treatments.ravel()).reshape(treatments.shape) - effect(treatments)
+    return jnp.mean((errors @ weights / weights.sum()) ** 2)
+
+
 def train(levels, steps, seeds, rates=(0.01, 0.03, 0.1)):
-    """At Adam's best rate: each seed's curve, the mean squared error, and the draws."""
+    """At Adam's best rate: each seed's curve, the excess, the effect's error, and the draws."""
 
     def run(key, rate):
         adam = optax.adam(optax.cosine_decay_schedule(rate, steps))
         found = nj.solve(levels, START, key, steps, optimizer=adam, record=None)
-        return network(found.params, GRID), found.samples * BATCH
+        return network(found.params, GRID), excess(found.params), found.samples * BATCH
 
-    curves, draws = nj.sweep(run, jax.random.key(0), seeds, rate=rates)
-    errors = np.mean((curves - effect(GRID)) ** 2, (1, 2))
-    best = np.argmin(errors)
-    return curves[best], float(errors[best]), float(np.mean(draws[best]))
+    curves, excesses, draws = nj.sweep(run, jax.random.key(0), seeds, rate=rates)
+    best = np.argmin(excesses.mean(1))
+    error = np.mean((curves[best] - effect(GRID)) ** 2)
+    return curves[best], *map(float, (excesses[best].mean(), error, draws[best].mean()))
 
 
-def main(steps=20_000, seeds=8):
-    curves, error, draws = train(LEVELS, steps, seeds)
+def main(steps=20_000, seeds=4):
+    curves, *errors, draws = train(LEVELS, steps, seeds)
     rivals = {
         size: train(
             nested_monte_carlo(predict, draw_treatments, loss, draw_cases, size),
             int(draws / BATCH / (size + 1)),
             seeds,
         )
-        for size in (1, 4, 8, 16, 32, 64, 128)
+        for size in (1, 8, 16, 32, 64)
     }
-    errors = {"nasajax": error} | {f"inner size {m}": found[1] for m, found in rivals.items()}
-    show(f"Mean squared error of the effect, at {draws:.3g} draws", pd.Series(errors))
+    rows = {"nasajax": errors} | {f"inner size {m}": found[1:3] for m, found in rivals.items()}
+    show(f"At {draws:.3g} draws", pd.DataFrame(rows, ["F - min F", "the effect's squared error"]).T)
 
     best = min(rivals, key=lambda size: rivals[size][1])
     figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
