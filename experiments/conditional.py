@@ -213,7 +213,7 @@ if __name__ == "__main__":
         times = {
             (name, draws): time_to_accuracy(problem, draws, 24)
             for name, problem in batched.items()
-            for draws in (1e6, 1e7)
+            for draws in (1e6, 4e6)
         }
         columns = ["error", "ours", "plain JAX", "ours, first call", "plain JAX, first call"]
         show("Seconds to the same error", pd.DataFrame(times, columns).T)

@@ -61,13 +61,13 @@ def solved(levels, steps, seeds):
     return nj.sweep(run, jax.random.key(0), seeds)
 
 
-def main(steps=500, seeds=8):
+def main(steps=500, seeds=4):
     best = optimize.minimize(
         lambda t: -float(exact_gain(t)), START, method="Nelder-Mead", bounds=[(0, 10)] * 2
     )
     results = {"nasajax": solved(LEVELS, steps, seeds)}
     draws = float(np.mean(results["nasajax"][2]))
-    for size in (16, 64, 256, 1024):
+    for size in (64, 256, 1024):
         parts = log_ratio, draw_other_rates, minus_gain, draw_experiments
         levels = nested_monte_carlo(*parts, size, nj.log_mean_exp)
         results[f"inner size {size}"] = solved(levels, int(draws / BATCH / (size + 1)) - 16, seeds)
