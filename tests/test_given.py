@@ -222,14 +222,14 @@ def test_a_checkpoint_resumes_and_knows_the_conditional_draw(optimised, tmp_path
 def test_intervals_cover_tolerances_hold_and_the_excess_is_honest(optimised):
     def run(key, spread):
         found = nj.solve(regression(spread), 9.0, key, 2000, confidence=0.9)
-        stopped = nj.solve(regression(spread), 9.0, key, 10**5, atol=4e-3)
-        return found.interval, found.params, found.excess, found.settled, stopped
+        return found.interval, found.params, found.excess, found.settled
 
-    (lower, upper), x, excess, settled, stopped = nj.sweep(run, KEY, 60, spread=[1.0, 3.0])
+    (lower, upper), x, excess, settled = nj.sweep(run, KEY, 60, spread=[1.0, 3.0])
     assert (np.abs(np.mean((lower < 2) & (upper > 2), 1) - 0.9) < 0.1).all()
     np.testing.assert_allclose(excess.mean(1), np.mean((x - 2) ** 2, 1), rtol=0.6)
-    assert settled.mean() > 0.95 and (stopped.status == nj.Status.CONVERGED).all()
-    assert np.mean((stopped.params - 2) ** 2 < 4e-3) > 0.95
+    assert settled.mean() > 0.95
+    stopped = nj.solve(regression(), 9.0, KEY, 10**5, atol=1e-4)
+    assert stopped.status == nj.Status.CONVERGED and (stopped.params - 2) ** 2 < 1e-4
 
 
 @pytest.mark.slow

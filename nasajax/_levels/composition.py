@@ -189,6 +189,7 @@ class Composition(Node):
     def linearize(self, x: Tree, w: Sequence[Tree], samples: Draw, move: Move) -> list[Linear]:
         """Samples each level at x and the estimate of the one below, or if fresh at its sample."""
         linears, y, model_state, corrected = [], None, move.model_state, move.corrected
+        stacked = sum(level.items is not None for level in self) > 1
         for i, (level, own, sample) in enumerate(zip(self, w, samples, strict=True)):
             linear, visit = level.linearize(x, y, sample, model_state), None
             if level.items is None:
@@ -196,7 +197,9 @@ class Composition(Node):
                 weight = level.average.weight(own, linear.value, move.slow_tau)
             else:
                 ids, average = sample[1][0], level.average
-                visit, read, rates = level.items.visit(own, ids, linear.value, average, move.speed)
+                visit, read, rates = level.items.visit(
+                    own, ids, linear.value, average, move.speed, stacked
+                )
                 own = level.admit(trees.select(move.fresh, linear.value, read))
                 weight = jax.vmap(level.average.weight)(own, linear.value, rates)
                 # Rows that are not sampled would miss a correction, and so would all above.

@@ -66,12 +66,19 @@ class Items(Node):
         return jnp.maximum(jnp.minimum(gain, _MAX_RATE), (1 + visits) ** -0.75)
 
     def visit(
-        self, table: Table, ids: jax.Array, sample: Tree, average: Mean, speed: Scalar
+        self,
+        table: Table,
+        ids: jax.Array,
+        sample: Tree,
+        average: Mean,
+        speed: Scalar,
+        stacked: bool,
     ) -> tuple[Visit, Tree, jax.Array]:
         """Returns these items' new rows, the rows that the level above is to read, and the rates.
 
         A row that holds its own sample biases the gradient by that sample's weight. So the rows
-        that are read hold far less of it, unless the old ones are stale.
+        that are read hold far less of it, unless the old ones are stale. In a `stacked` list they
+        are staler than the speed shows, as each level inherits the lag of those below.
         """
         old = jax.tree.map(lambda column: column.at[ids].get(mode="clip"), table)
         # Else XLA may read the rows again after the write, and so copy the whole table.
@@ -85,7 +92,7 @@ class Items(Node):
         rates = -jnp.expm1(times * jnp.log1p(-self.rates(visits, speed)))
 
         old = jax.vmap(trees.select)(visits == 0, sample, old)
-        shares = rates * jnp.maximum(rates, average.least_share)
+        shares = rates if stacked else rates * jnp.maximum(rates, average.least_share)
         rows, read = (
             trees.add(old, jax.vmap(average.change)(old, sample, r)) for r in (rates, shares)
         )
