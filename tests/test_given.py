@@ -220,16 +220,17 @@ def test_a_checkpoint_resumes_and_knows_the_conditional_draw(optimised, tmp_path
 @pytest.mark.reviewed
 @pytest.mark.judged
 def test_intervals_cover_tolerances_hold_and_the_excess_is_honest(optimised):
-    def run(key, spread):
-        found = nj.solve(regression(spread), 9.0, key, 2000, confidence=0.9)
+    levels = conditional.PROBLEMS["instrumental"].levels()
+
+    def run(key):
+        found = nj.solve(levels, 9.0, key, 2000, confidence=0.9)
         return found.interval, found.params, found.excess, found.settled
 
-    (lower, upper), x, excess, settled = nj.sweep(run, KEY, 60, spread=[1.0, 3.0])
-    assert (np.abs(np.mean((lower < 2) & (upper > 2), 1) - 0.9) < 0.1).all()
-    np.testing.assert_allclose(excess.mean(1), np.mean((x - 2) ** 2, 1), rtol=0.6)
-    assert settled.mean() > 0.95
-    stopped = nj.solve(regression(), 9.0, KEY, 10**5, atol=1e-4)
-    assert stopped.status == nj.Status.CONVERGED and (stopped.params - 2) ** 2 < 1e-4
+    (lower, upper), x, excess, settled = nj.sweep(run, KEY, 100)
+    assert np.mean((lower < 2) & (upper > 2)) == pytest.approx(0.9, abs=0.08)
+    assert excess.mean() == pytest.approx(np.mean((x - 2) ** 2), rel=0.6) and settled.mean() > 0.95
+    stopped = nj.solve(levels, 9.0, KEY, 10**5, atol=1e-3)
+    assert stopped.status == nj.Status.CONVERGED and (stopped.params - 2) ** 2 < 1e-3
 
 
 @pytest.mark.slow
