@@ -66,8 +66,10 @@ def test_a_stopped_call_goes_on_to_the_result_that_its_release_gave(name, versio
             # Version 0.3.0 gave a running average for the objective, and bootstrapped intervals.
             if version == 1 and (place == 1 or (name == "bootstrap" and place in range(5, 7))):
                 continue
-            if (version, name, place) == (1, "per_item", 2):  # Its gradient read the new rows.
-                continue
+            if (version, name) == (1, "per_item"):  # The last steps now read the old rows.
+                if place == 2:
+                    continue
+                ours, theirs = (ours[:98], theirs[:98]) if place == 3 else (ours, theirs)
             if name == "solutions":  # Only the first were stored. The rest start from nothing.
                 assert ours.shape == theirs.shape
                 ours, theirs = ours[:50], theirs[:50]

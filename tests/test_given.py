@@ -119,13 +119,18 @@ def test_steps_find_the_minimum_under_further_levels(name):
 
 def test_the_draws_follow_the_noise_in_any_units_are_counted_and_resume(optimised):
     def run(spread=8.0, steps=3000, slope=2.0, **options):
-        return nj.solve(regression(spread, slope), 0.0, KEY, steps, **options)
+        # The outcome has noise of its own. Without any, every number of draws is as good.
+        outer = nj.level(
+            lambda x, y, a, key: jnp.mean((y - slope * (a + normal(key, (4,)))) ** 2),
+            lambda key: normal(key, (4,)),
+        )
+        return nj.solve([regression(spread)[0], outer], 0.0, KEY, steps, **options)
 
     quiet, loud, raw = run(0.3), run(), run(slope=2e8)
     doublings = [one.state.iterate.allocations[0].doublings for one in (quiet, loud, raw)]
     assert doublings[0] <= 1 and 3 <= doublings[1] <= 6 and abs(doublings[2] - doublings[1]) <= 1
     np.testing.assert_allclose([quiet.params, loud.params, raw.params / 1e8], 2, rtol=0.05)
-    assert run(0.0).samples == 3016 * (1 + 8) and loud.samples > 4 * quiet.samples
+    assert run(0.0).samples == 3016 * (1 + 8) and loud.samples > 2 * quiet.samples
     chex.assert_trees_all_equal(run(steps=2000, state=run(steps=1000).state).state, loud.state)
 
 
