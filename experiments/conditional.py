@@ -210,10 +210,6 @@ if __name__ == "__main__":
         show("The same, as draws grow", table := equal_draws(batched, [1e5, 1e6, 1e7, 1e8], 48))
         plot(table)
     else:
-        times = {
-            (name, draws): time_to_accuracy(problem, draws, 24)
-            for name, problem in batched.items()
-            for draws in (1e6, 4e6)
-        }
+        times = {name: time_to_accuracy(one, 1e6, 24) for name, one in batched.items()}
         columns = ["error", "ours", "plain JAX", "ours, first call", "plain JAX, first call"]
         show("Seconds to the same error", pd.DataFrame(times, columns).T)
